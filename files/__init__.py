@@ -1,0 +1,1 @@
+"""Opening and writing users' files. Never imports torch."""

@@ -1,0 +1,78 @@
+"""Writing results so that a crash leaves either the whole result or none of it."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bertforge.files.errors import UserError
+
+PARTIAL = ".partial"
+
+
+def _flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    temporary.write_text(text, encoding="utf-8")
+    _flush_to_disk(temporary)
+    temporary.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `path` if the block succeeds. `path` must be absent or empty."""
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    shutil.rmtree(temporary, ignore_errors=True)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for file in temporary.rglob("*"):
+            if file.is_file():
+                _flush_to_disk(file)
+        temporary.rename(path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def visible_entries(out: Path) -> list[str]:
+    if out.exists() and not out.is_dir():
+        raise UserError(f"out={out} is a file. Name a folder.")
+    return sorted(entry.name for entry in out.glob("[!.]*"))
+
+
+def require_empty(out: Path) -> None:
+    if entries := visible_entries(out):
+        raise UserError(f"out={out} already holds other files, such as {entries[0]}. Choose a new or empty folder.")
+
+
+@contextmanager
+def exclusive(out: Path) -> Iterator[None]:
+    """Keeps a second job out of the folder. The kernel drops the lock when its holder dies."""
+    out.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(out, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another job is writing to out={out}. Wait for it, or choose another out.") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield
+    finally:
+        os.close(descriptor)

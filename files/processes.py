@@ -1,0 +1,24 @@
+"""What a job knows about its share of the machine, and how its child processes end with it."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+PARENT_VARIABLE = "BERTFORGE_PARENT"
+
+
+def usable_cores() -> int:
+    """The cores of this process, which under Slurm are fewer than the node's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def die_with_parent() -> None:
+    """Has the kernel kill this process when the one named in PARENT_VARIABLE ends, even by `kill -9`."""
+    parent = os.environ.pop(PARENT_VARIABLE, None)
+    if parent is None or sys.platform != "linux":
+        return
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(parent):  # it ended before the request took hold
+        os._exit(1)
