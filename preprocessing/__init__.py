@@ -1,0 +1,1 @@
+"""Raw text to Arrow shards. Only the job modules import Beam; nothing imports torch."""

@@ -1,0 +1,15 @@
+"""A Beam worker process that does not outlive its job."""
+
+import logging
+import signal
+import sys
+
+from bertforge.files.processes import die_with_parent
+
+if __name__ == "__main__":
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the job's to report
+    logging.disable(logging.WARNING)  # Beam narrates its start-up on the console
+    from apache_beam.runners.worker import sdk_worker_main
+
+    sdk_worker_main.main(sys.argv)
