@@ -1,0 +1,226 @@
+"""Fused attention over ragged sequences, by the FlashAttention-2 algorithm: no score matrix reaches memory.
+
+The backward pass is two kernels, one for dQ and one for dK and dV. Each recomputes the scores, which costs two more
+matrix products than a single kernel would, but needs no atomics: every address has one writer, and results repeat.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bertforge.kernels.dropout import DropoutDraw
+from bertforge.kernels.dropout_triton import keep_scores
+from bertforge.kernels.sequences import Sequences
+
+_LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in base 2, as the hardware's exponential is
+_VARYING = ["tokens", "tiles", "seed", "threshold"]
+
+
+@triton.jit
+def _locate(Offsets: tl.tensor, tiles: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's sequence, as (its first token, its length), and the first row of this program's tile in it."""
+    sequence = tl.program_id(0) // tiles
+    first = tl.load(Offsets + sequence)
+    return first, tl.load(Offsets + sequence + 1) - first, tl.program_id(0) % tiles * TILE
+
+
+@triton.jit
+def _tile(
+    rows: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Offsets and mask of one head's [rows, WIDTH] tile."""
+    columns = tl.arange(0, WIDTH)[None, :]
+    mask = rows[:, None] < length
+    if DIM < WIDTH:
+        mask &= columns < DIM
+    return rows[:, None] * STRIDE + columns, mask
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, sum: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, sum, input_precision="ieee")  # or fp32 would be rounded to TF32
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _forward(
+    QKV: tl.tensor, Out: tl.tensor, LogSums: tl.tensor, Offsets: tl.tensor,
+    tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
+    HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    first, length, first_query = _locate(Offsets, tiles, QUERIES)
+    if first_query >= length:
+        return
+    head = tl.program_id(1)
+    queries = first_query + tl.arange(0, QUERIES)
+    QKV += first.to(tl.int64) * (3 * HIDDEN) + head * DIM
+    at, inside = _tile(queries, length, 3 * HIDDEN, DIM, WIDTH)
+    q = tl.load(QKV + at, inside, 0.0)
+
+    peak = tl.full([QUERIES], float("-inf"), tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    out = tl.zeros([QUERIES, WIDTH], tl.float32)
+    for first_key in range(0, length, KEYS):
+        keys = first_key + tl.arange(0, KEYS)
+        key_at, key_inside = _tile(keys, length, 3 * HIDDEN, DIM, WIDTH)
+        k = tl.load(QKV + HIDDEN + key_at, key_inside, 0.0)
+        v = tl.load(QKV + 2 * HIDDEN + key_at, key_inside, 0.0)
+        scores = tl.where(keys[None, :] < length, _dot(q, tl.trans(k)), float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * _LOG2_E))
+        weights = tl.exp2(scores * (SCALE * _LOG2_E) - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weights, 1)
+        peak = new_peak
+        if DROPOUT:
+            weights = tl.where(keep_scores(seed, threshold, head, first + queries, first_key, KEYS), weights, 0.0)
+        out = _dot(weights, v, out * shrink[:, None])
+
+    at, inside = _tile(queries, length, HIDDEN, DIM, WIDTH)
+    tl.store(Out + first.to(tl.int64) * HIDDEN + head * DIM + at, out * (keep_scale / total)[:, None], inside)
+    tl.store(LogSums + head.to(tl.int64) * tokens + first + queries, peak + tl.log2(total), queries < length)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _backward_queries(
+    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor,
+    Offsets: tl.tensor,
+    tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
+    HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes dQ, and for the next kernel each query's delta: the dot product of its output and that one's gradient."""
+    first, length, first_query = _locate(Offsets, tiles, QUERIES)
+    if first_query >= length:
+        return
+    head = tl.program_id(1)
+    queries = first_query + tl.arange(0, QUERIES)
+    qkv_start = first.to(tl.int64) * (3 * HIDDEN) + head * DIM
+    out_start = first.to(tl.int64) * HIDDEN + head * DIM
+    query_stats = head.to(tl.int64) * tokens + first + queries
+
+    at, inside = _tile(queries, length, HIDDEN, DIM, WIDTH)
+    d_out = tl.load(DOut + out_start + at, inside, 0.0)
+    delta = tl.sum(d_out.to(tl.float32) * tl.load(Out + out_start + at, inside, 0.0).to(tl.float32), 1)
+    tl.store(Deltas + query_stats, delta, queries < length)
+    log_sum = tl.load(LogSums + query_stats, queries < length, 0.0)
+    at, inside = _tile(queries, length, 3 * HIDDEN, DIM, WIDTH)
+    q = tl.load(QKV + qkv_start + at, inside, 0.0)
+
+    d_q = tl.zeros([QUERIES, WIDTH], tl.float32)
+    for first_key in range(0, length, KEYS):
+        keys = first_key + tl.arange(0, KEYS)
+        key_at, key_inside = _tile(keys, length, 3 * HIDDEN, DIM, WIDTH)
+        k = tl.load(QKV + qkv_start + HIDDEN + key_at, key_inside, 0.0)
+        v = tl.load(QKV + qkv_start + 2 * HIDDEN + key_at, key_inside, 0.0)
+        weights = tl.exp2(_dot(q, tl.trans(k)) * (SCALE * _LOG2_E) - log_sum[:, None])
+        # Past the end a key is zero, but its weight can overflow, and infinity times zero is not zero.
+        weights = tl.where(keys[None, :] < length, weights, 0.0)
+        d_weights = _dot(d_out, tl.trans(v))
+        if DROPOUT:
+            keep = keep_scores(seed, threshold, head, first + queries, first_key, KEYS)
+            d_weights = tl.where(keep, d_weights * keep_scale, 0.0)
+        d_q = _dot(weights * (d_weights - delta[:, None]), k, d_q)
+    tl.store(DQKV + qkv_start + at, d_q * SCALE, inside)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _backward_keys(
+    QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor, Offsets: tl.tensor,
+    tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
+    HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes dK and dV. Scores are [keys, queries] here, so that they feed the next product as they are."""
+    first, length, first_key = _locate(Offsets, tiles, KEYS)
+    if first_key >= length:
+        return
+    head = tl.program_id(1)
+    qkv_start = first.to(tl.int64) * (3 * HIDDEN) + head * DIM
+    DOut += first.to(tl.int64) * HIDDEN + head * DIM
+    stats_start = head.to(tl.int64) * tokens + first
+    at, inside = _tile(first_key + tl.arange(0, KEYS), length, 3 * HIDDEN, DIM, WIDTH)
+    k = tl.load(QKV + qkv_start + HIDDEN + at, inside, 0.0)
+    v = tl.load(QKV + qkv_start + 2 * HIDDEN + at, inside, 0.0)
+
+    d_k = tl.zeros([KEYS, WIDTH], tl.float32)
+    d_v = tl.zeros([KEYS, WIDTH], tl.float32)
+    for first_query in range(0, length, QUERIES):
+        # Queries past the end load as zeros, and so add nothing. Keys past the end are never stored.
+        queries = first_query + tl.arange(0, QUERIES)
+        query_at, query_inside = _tile(queries, length, 3 * HIDDEN, DIM, WIDTH)
+        q = tl.load(QKV + qkv_start + query_at, query_inside, 0.0)
+        query_at, query_inside = _tile(queries, length, HIDDEN, DIM, WIDTH)
+        d_out = tl.load(DOut + query_at, query_inside, 0.0)
+        log_sum = tl.load(LogSums + stats_start + queries, queries < length, 0.0)
+        delta = tl.load(Deltas + stats_start + queries, queries < length, 0.0)
+
+        weights = tl.exp2(_dot(k, tl.trans(q)) * (SCALE * _LOG2_E) - log_sum[None, :])
+        d_weights = _dot(v, tl.trans(d_out))
+        kept = weights
+        if DROPOUT:
+            keep = tl.trans(keep_scores(seed, threshold, head, first + queries, first_key, KEYS))
+            kept = tl.where(keep, weights, 0.0)
+            d_weights = tl.where(keep, d_weights * keep_scale, 0.0)
+        d_v = _dot(kept, d_out, d_v)
+        d_k = _dot(weights * (d_weights - delta[None, :]), q, d_k)
+    tl.store(DQKV + qkv_start + HIDDEN + at, d_k * SCALE, inside)
+    tl.store(DQKV + qkv_start + 2 * HIDDEN + at, d_v * keep_scale, inside)
+
+
+class _Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _choose_tiles(kernel: Any, qkv: Tensor) -> _Tiles:
+    """Chosen from the compiler's reports, not from timings: no spills, and at most 99 KB of shared memory."""
+    if qkv.element_size() == 4:
+        return _Tiles(32, 64, 8, 1) if kernel is _backward_keys else _Tiles(64, 32, 8, 1)
+    if qkv.shape[-1] > 64:
+        return _Tiles(32, 128, 8, 2) if kernel is _backward_keys else _Tiles(128, 32, 8, 2)
+    return _Tiles(128, 64, 8, 3) if kernel is _forward else _Tiles(64, 64, 4, 3)
+
+
+def _launch(kernel: Any, qkv: Tensor, *tensors: Tensor, sequences: Sequences, draw: DropoutDraw) -> None:
+    tokens, _, heads, dim = qkv.shape
+    tiles = _choose_tiles(kernel, qkv)
+    per_sequence = -(-sequences.longest // (tiles.keys if kernel is _backward_keys else tiles.queries))
+    kernel[len(sequences) * per_sequence, heads](
+        qkv, *tensors, sequences.offsets, tokens, per_sequence, draw.seed, draw.threshold, draw.scale,
+        HIDDEN=heads * dim, DIM=dim, WIDTH=max(16, 1 << (dim - 1).bit_length()), SCALE=dim**-0.5,
+        DROPOUT=draw.threshold > 0, QUERIES=tiles.queries, KEYS=tiles.keys,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, sequences: Sequences, draw: DropoutDraw) -> Tensor:
+        tokens, _, heads, dim = qkv.shape
+        out = qkv.new_empty(tokens, heads, dim)
+        log_sums = qkv.new_empty(heads, tokens, dtype=torch.float32)
+        _launch(_forward, qkv, out, log_sums, sequences=sequences, draw=draw)
+        ctx.save_for_backward(qkv, out, log_sums)
+        ctx.shared = {"sequences": sequences, "draw": draw}
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+        qkv, out, log_sums = ctx.saved_tensors
+        d_out = d_out.contiguous()
+        d_qkv, deltas = torch.empty_like(qkv), torch.empty_like(log_sums)
+        _launch(_backward_queries, qkv, out, d_out, d_qkv, log_sums, deltas, **ctx.shared)
+        _launch(_backward_keys, qkv, d_out, d_qkv, log_sums, deltas, **ctx.shared)
+        return d_qkv, None, None
+
+
+def attention(qkv: Tensor, sequences: Sequences, dropout: float = 0.0) -> Tensor:
+    """Self-attention within each sequence: [tokens, 3, heads, head_dim] -> [tokens, heads, head_dim]."""
+    return _Attention.apply(qkv.contiguous(), sequences, DropoutDraw.new(dropout))

@@ -1,0 +1,1 @@
+"""The flat batch, the encoder, its heads, and conversion to and from Hugging Face."""

@@ -1,0 +1,125 @@
+"""Reading and writing the model files of a Hugging Face folder. Only safetensors: a pickle can run code."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from bertforge.files.errors import UserError
+from bertforge.files.hub import ModelSource
+from bertforge.files.outputs import write_json
+from bertforge.files.text import read_json
+from bertforge.model.config import BertConfig
+from bertforge.model.encoder import INITIAL_DEVIATION
+from bertforge.model.pretraining import BertForPretraining
+from bertforge.model.published import PublishedTensor, current_name, published_tensors
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_CONFIG_NAMES = {
+    "vocab_size": "vocab_size",
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "intermediate": "intermediate_size",
+    "max_positions": "max_position_embeddings",
+    "segments": "type_vocab_size",
+    "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+    "norm_eps": "layer_norm_eps",
+    "pad_id": "pad_token_id",
+}
+_ARCHITECTURE = {
+    "model_type": "bert",
+    "hidden_act": "gelu",
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "tie_word_embeddings": True,
+}
+
+
+def read_config(source: ModelSource) -> BertConfig:
+    path = source.find(CONFIG)
+    if path is None:
+        raise UserError(f"{source} has no {CONFIG}. Name a finished run, a checkpoint or a Hugging Face BERT.")
+    stored = read_json(path)
+    for name, needed in _ARCHITECTURE.items():
+        if stored.get(name, needed) != needed:
+            raise UserError(f"{source} has {name}={stored[name]}, so it is not the paper's BERT ({needed}). Use one.")
+    values = {ours: stored[theirs] for ours, theirs in _CONFIG_NAMES.items() if stored.get(theirs) is not None}
+    for ours in ("vocab_size", "layers", "hidden", "heads", "intermediate"):
+        if not isinstance(values.get(ours), int):
+            raise UserError(f"{path}: {_CONFIG_NAMES[ours]} is missing or no number. Restore the file from its source.")
+    return BertConfig(**values)
+
+
+def _weight_files(source: ModelSource) -> list[Path]:
+    if path := source.find(WEIGHTS):
+        return [path]
+    if index := source.find(f"{WEIGHTS}.index.json"):
+        names = sorted(set(read_json(index).get("weight_map", {}).values()))
+        return [source.find(name) or index.with_name(name) for name in names]
+    raise UserError(
+        f"{source} has no {WEIGHTS}. A pytorch_model.bin is a pickle, and is not opened here: "
+        "if you trust it, load it in transformers and call save_pretrained."
+    )
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Memory-mapped: bytes are read as they are used."""
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path}: damaged or cut short ({error}). Copy or download it again.") from None
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    try:
+        safetensors.torch.save_file(dict(tensors), path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} could not be written ({error}). Free some disk space, and run again.") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
+
+
+def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
+    """The published tensors that the source has. Those of the heads may be missing; the encoder's may not."""
+    stored = {current_name(name): value for path in _weight_files(source) for name, value in read_tensors(path).items()}
+    # A writer that drops tied duplicates may have kept either name.
+    for name, twin in (
+        ("bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"),
+        ("cls.predictions.bias", "cls.predictions.decoder.bias"),
+    ):
+        if twin in stored and not torch.equal(stored.setdefault(name, stored[twin]), stored[twin]):
+            raise UserError(f"{source}: {twin} is not tied to {name}, so it is not the paper's BERT. Use one.")
+    weights = {}
+    for tensor in published_tensors(config):
+        found = stored.get(tensor.name)
+        if found is None and tensor.is_head:
+            continue
+        if found is None or found.shape != tensor.shape:
+            state = "is missing" if found is None else f"has shape {tuple(found.shape)}, not {tensor.shape}"
+            raise UserError(f"{source}: {tensor.name} {state}. Check that {CONFIG} belongs to these weights.")
+        weights[tensor.name] = found
+    return weights
+
+
+def _view(model: BertForPretraining, tensor: PublishedTensor) -> Tensor:
+    return model.get_parameter(tensor.parameter).detach().view(-1)[tensor.start : tensor.stop].view(tensor.shape)
+
+
+def get_weights(model: BertForPretraining) -> dict[str, Tensor]:
+    return {tensor.name: _view(model, tensor).clone() for tensor in published_tensors(model.config)}
+
+
+def set_weights(model: BertForPretraining, weights: Mapping[str, Tensor]) -> None:
+    for tensor in published_tensors(model.config):
+        if tensor.name in weights:
+            _view(model, tensor).copy_(weights[tensor.name])
+
+
+def write_model(folder: Path, config: BertConfig, weights: Mapping[str, Tensor]) -> None:
+    described = {"architectures": ["BertForPreTraining"], **_ARCHITECTURE, "initializer_range": INITIAL_DEVIATION}
+    write_json(folder / CONFIG, described | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()})
+    write_tensors(folder / WEIGHTS, weights)

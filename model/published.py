@@ -1,0 +1,81 @@
+"""The one table between our parameters and Hugging Face's names and shapes."""
+
+from dataclasses import dataclass
+
+from bertforge.model.config import BertConfig
+
+
+@dataclass(frozen=True)
+class PublishedTensor:
+    """A Hugging Face tensor: the elements of one of our parameters from `start` on, when both are flattened."""
+
+    name: str
+    parameter: str
+    shape: tuple[int, ...]
+    start: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * (self.shape[1] if len(self.shape) > 1 else 1)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+    @property
+    def is_head(self) -> bool:
+        return not self.parameter.startswith("encoder.")
+
+    @property
+    def is_for_pairs(self) -> bool:
+        return self.parameter.startswith(("pooler.", "next_sentence."))
+
+
+def published_tensors(config: BertConfig) -> list[PublishedTensor]:
+    """Covers every parameter once. The decoder is tied to the token embeddings, and is not stored."""
+    hidden = config.hidden
+    table: list[PublishedTensor] = []
+
+    def dense(theirs: str, ours: str, outputs: int, inputs: int, part: int = 0) -> None:
+        table.append(PublishedTensor(f"{theirs}.weight", f"{ours}.weight", (outputs, inputs), part * outputs * inputs))
+        table.append(PublishedTensor(f"{theirs}.bias", f"{ours}.bias", (outputs,), part * outputs))
+
+    def norm(theirs: str, ours: str) -> None:
+        table.append(PublishedTensor(f"{theirs}.LayerNorm.weight", f"{ours}.scale", (hidden,)))
+        table.append(PublishedTensor(f"{theirs}.LayerNorm.bias", f"{ours}.shift", (hidden,)))
+
+    for theirs, ours, rows in (
+        ("word", "tokens", config.vocab_size),
+        ("position", "positions", config.max_positions),
+        ("token_type", "segments", config.segments),
+    ):
+        name = f"bert.embeddings.{theirs}_embeddings.weight"
+        table.append(PublishedTensor(name, f"encoder.embeddings.{ours}", (rows, hidden)))
+    norm("bert.embeddings", "encoder.embeddings.norm")
+
+    for layer in range(config.layers):
+        theirs, ours = f"bert.encoder.layer.{layer}", f"encoder.layers.{layer}"
+        for part, role in enumerate(("query", "key", "value")):
+            dense(f"{theirs}.attention.self.{role}", f"{ours}.qkv", hidden, hidden, part)
+        dense(f"{theirs}.attention.output.dense", f"{ours}.attention_out", hidden, hidden)
+        norm(f"{theirs}.attention.output", f"{ours}.attention_out")
+        dense(f"{theirs}.intermediate.dense", f"{ours}.expand", config.intermediate, hidden)
+        dense(f"{theirs}.output.dense", f"{ours}.contract", hidden, config.intermediate)
+        norm(f"{theirs}.output", f"{ours}.contract")
+
+    dense("bert.pooler.dense", "pooler", hidden, hidden)
+    dense("cls.predictions.transform.dense", "masked_token.transform", hidden, hidden)
+    norm("cls.predictions.transform", "masked_token.norm")
+    table.append(PublishedTensor("cls.predictions.bias", "masked_token.bias", (config.vocab_size,)))
+    dense("cls.seq_relationship", "next_sentence", 2, hidden)
+    return table
+
+
+def count_parameters(config: BertConfig) -> int:
+    return sum(tensor.size for tensor in published_tensors(config))
+
+
+def current_name(stored: str) -> str:
+    """A stored tensor's name as today's BertForPreTraining spells it."""
+    name = stored.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    return f"bert.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
