@@ -1,0 +1,1 @@
+"""The `bertforge` command. The only code that knows Hydra."""

@@ -1,0 +1,46 @@
+"""The table of commands. A command's code is imported only when it runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bertforge.preprocessing.settings import InspectSettings, PreprocessSettings, VocabSettings
+from bertforge.tasks.settings import FillMaskSettings
+from bertforge.train.settings import ExportSettings, PretrainSettings
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    settings: type
+    module: str  # has run(settings)
+    groups: tuple[str, ...] = ()  # with groups, it has a file in conf/ under its own name
+    default_groups: Callable[[dict[str, str]], dict[str, str]] = lambda given: {}
+    starts_ranks: bool = False  # then it has run(settings, command line)
+
+
+def _pretrain_groups(given: dict[str, str]) -> dict[str, str]:
+    if given.get("init", "null") != "null":
+        return {"recipe": "continue"}  # and no model: the sizes come from init
+    model = given.get("model", "base")
+    return {"model": model, "recipe": "nvidia" if model in ("base", "large") else "paper"}
+
+
+COMMANDS = {
+    "vocab": Command("train a WordPiece vocabulary on a corpus", VocabSettings, "bertforge.preprocessing.vocab_job"),
+    "preprocess": Command(
+        "turn a corpus into shards of masked pairs", PreprocessSettings, "bertforge.preprocessing.shard_job"
+    ),
+    "inspect": Command(
+        "print the shards' statistics and a few rows", InspectSettings, "bertforge.preprocessing.inspection"
+    ),
+    "pretrain": Command(
+        "pretrain a BERT on shards",
+        PretrainSettings,
+        "bertforge.train.pretrain",
+        groups=("model", "optimizer", "recipe"),
+        default_groups=_pretrain_groups,
+        starts_ranks=True,
+    ),
+    "export": Command("turn a checkpoint into a Hugging Face folder", ExportSettings, "bertforge.train.export"),
+    "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "bertforge.tasks.fill_mask"),
+}

@@ -1,0 +1,104 @@
+"""Composing a command's typed settings with Hydra."""
+
+import dataclasses
+import functools
+import os
+import shlex
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bertforge.cli.arguments import Arguments, suggestion
+from bertforge.cli.commands import COMMANDS
+from bertforge.files import keys
+from bertforge.files.errors import UserError
+
+_TEXT_TYPES = (str, str | None, list[str])
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false"}
+
+
+def group_options(group: str, config_dir: str | None) -> list[str]:
+    folders = [Path(str(resources.files("bertforge.conf"))), *([Path(config_dir)] if config_dir else [])]
+    return sorted({path.stem for folder in folders for path in (folder / group).glob("*.yaml")})
+
+
+def _as_typed(field: dataclasses.Field, value: str) -> Any:
+    """Text bypasses Hydra's grammar, which rejects accents, "=", brackets and "~", and expands "${...}"."""
+    if field.type != list[str]:
+        return None if value == "null" and field.type == str | None else value
+    if not (value.startswith("[") and value.endswith("]")) or os.path.exists(value):
+        return [value]
+    items = shlex.shlex(value[1:-1], posix=True)
+    items.whitespace, items.whitespace_split, items.commenters, items.escape = ",", True, "", ""
+    try:
+        return [item.strip() for item in items]
+    except ValueError:  # an apostrophe in a name, not a quote
+        return [item.strip() for item in value[1:-1].split(",")]
+
+
+def _compose(name: str, overrides: list[str], config_dir: str | None) -> DictConfig:
+    ConfigStore.instance().store(f"schema_{name}", COMMANDS[name].settings)
+    if config_dir:
+        overrides = [*overrides, f"hydra.searchpath=['file://{os.path.abspath(config_dir)}']"]
+    with hydra.initialize_config_module("bertforge.conf", version_base="1.3"):
+        return hydra.compose(name if COMMANDS[name].groups else f"schema_{name}", overrides)
+
+
+def _wrong_value(name: str, field: dataclasses.Field, value: str) -> UserError:
+    kind = getattr(field.type, "__args__", [field.type])[0]
+    return UserError(f"{name}={value}: expected {_TYPE_NAMES[kind]} ({field.metadata['help']}).")
+
+
+def _fill(settings: Any, values: dict[str, Any]) -> Any:
+    """Unlike OmegaConf's own conversion this keeps missing values, which --help shows and `keys.check` explains."""
+    for name, value in values.items():
+        setattr(settings, name, _fill(getattr(settings, name), value) if isinstance(value, dict) else value)
+    return settings
+
+
+def compose_settings(name: str, arguments: Arguments) -> Any:
+    command = COMMANDS[name]
+    fields = {key: field for key, field, _ in keys.walk(command.settings())}
+    if arguments.config_dir is not None and not os.path.isdir(arguments.config_dir):
+        raise UserError(f"--config-dir {arguments.config_dir}: no such folder. Name one that holds, say, recipe/.")
+    texts, overrides = {}, {}
+    for key, value in (command.default_groups(arguments.overrides) | arguments.overrides).items():
+        if key in command.groups:
+            if value not in (options := group_options(key, arguments.config_dir)):
+                raise UserError(f"{key}={value} is not known. Choose from {', '.join(options)}.")
+            overrides[key] = value
+        elif key not in fields:
+            hint = suggestion(key, [*fields, *command.groups])
+            raise UserError(f"{name} has no key {key}.{hint} `bertforge {name} --help` lists the keys.")
+        elif fields[key].type in _TEXT_TYPES:
+            texts[key] = _as_typed(fields[key], value)
+        else:
+            overrides[key] = f"[{value}]" if fields[key].type == list[int] and value[:1] != "[" else value
+
+    try:
+        config = _compose(name, [f"{key}={value}" for key, value in overrides.items()], arguments.config_dir)
+        settings = _fill(command.settings(), OmegaConf.to_container(config, resolve=True))  # type: ignore[arg-type]
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        for key, value in overrides.items():
+            if key in fields and not _composes(name, f"{key}={value}"):
+                raise _wrong_value(key, fields[key], arguments.overrides[key]) from None
+        raise UserError(f"the config cannot be composed: {' '.join(str(error).split())}") from None
+    for key, value in texts.items():
+        *parents, leaf = key.split(".")
+        setattr(functools.reduce(getattr, parents, settings), leaf, value)
+    return settings
+
+
+def _composes(name: str, override: str) -> bool:
+    try:
+        OmegaConf.to_container(_compose(name, [override], None), resolve=True)
+    except (HydraException, OmegaConfBaseException):
+        return False
+    return True

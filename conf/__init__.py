@@ -1,0 +1,1 @@
+"""Hydra config groups. Hydra finds them only in a regular package."""

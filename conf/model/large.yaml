@@ -1,0 +1,4 @@
+layers: 24
+hidden: 1024
+heads: 16
+intermediate: 4096

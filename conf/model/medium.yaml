@@ -1,0 +1,4 @@
+layers: 8
+hidden: 512
+heads: 8
+intermediate: 2048

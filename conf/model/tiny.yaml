@@ -1,0 +1,4 @@
+layers: 2
+hidden: 128
+heads: 2
+intermediate: 512

@@ -1,0 +1,2 @@
+name: lamb
+lr: 6.0e-3

@@ -1,0 +1,16 @@
+# @package _global_
+# For init=: the from-scratch rates would wreck trained weights.
+defaults:
+  - override /optimizer: adamw_gentle
+
+steps: 10000
+batch_size: 64
+warmup: 0.06
+phase2:
+  steps: 1000
+  batch_size: 16
+  warmup: 0.06
+checkpoint:
+  every: 1000
+validation:
+  every: 500

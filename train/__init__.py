@@ -1,0 +1,1 @@
+"""Training: loader, optimizers, engine, checkpoints, tracking."""

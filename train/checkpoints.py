@@ -1,0 +1,105 @@
+"""Checkpoints: a Hugging Face folder plus the optimizer's moments under the same names, so any ranks can load one."""
+
+import logging
+import re
+import shutil
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bertforge.files import outputs
+from bertforge.files.errors import UserError
+from bertforge.files.text import read_json
+from bertforge.model import huggingface
+from bertforge.model.config import BertConfig
+from bertforge.preprocessing.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE = "state.json"
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
+
+
+def write_checkpoint(
+    folder: Path,
+    config: BertConfig,
+    tokenizer: Tokenizer,
+    weights: Mapping[str, Tensor],
+    moments: Mapping[str, Mapping[str, Tensor]],
+    state: dict[str, Any],
+) -> None:
+    with outputs.new_folder(folder / f"step-{state['step']:08}") as temporary:
+        huggingface.write_model(temporary, config, weights)
+        tokenizer.save(temporary, config.max_positions)
+        for name, tensors in moments.items():
+            huggingface.write_tensors(temporary / f"{name}.safetensors", tensors)
+        checksums = {path.name: _checksum(path) for path in sorted(temporary.iterdir())}
+        outputs.write_json(temporary / STATE, {"format_version": FORMAT_VERSION, **state, "crc32": checksums})
+
+
+def read_moment(checkpoint: Path, name: str) -> dict[str, Tensor]:
+    return huggingface.read_tensors(checkpoint / f"{name}.safetensors")
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    try:
+        state = read_json(checkpoint / STATE)
+    except (UserError, FileNotFoundError):
+        return f"{checkpoint / STATE} is missing or damaged"
+    if (version := state.get("format_version")) != FORMAT_VERSION:
+        raise UserError(f"{checkpoint}: checkpoint format {version}, but this release reads 1. Upgrade Bertforge.")
+    for name, checksum in state["crc32"].items():
+        if not (checkpoint / name).is_file() or _checksum(checkpoint / name) != checksum:
+            return f"{checkpoint / name} is missing or does not match its checksum"
+    return None
+
+
+def latest_sound(folder: Path) -> Path | None:
+    """The latest checkpoint that passes its checksums; None if there are no checkpoints at all."""
+    passed_over = []
+    for checkpoint in reversed(list_checkpoints(folder)):
+        if damage := find_damage(checkpoint):
+            passed_over.append(damage)
+            continue
+        for damage in passed_over:
+            log.warning("%s; taking %s instead", damage, checkpoint.name)
+        return checkpoint
+    if passed_over:
+        raise UserError(f"{passed_over[0]}, and no earlier checkpoint is sound. Restore it, or choose another out.")
+    return None
+
+
+def set_aside_later(folder: Path, step: int) -> None:
+    """Frees the names of the damaged checkpoints after `step`, without destroying what they hold."""
+    for checkpoint in list_checkpoints(folder):
+        if step_of(checkpoint) > step:
+            aside = checkpoint.with_suffix(".damaged")
+            shutil.rmtree(aside, ignore_errors=True)
+            checkpoint.rename(aside)
+
+
+def prune(folder: Path, keep: int, protected_steps: Collection[int]) -> None:
+    for checkpoint in list_checkpoints(folder)[:-keep]:
+        if step_of(checkpoint) not in protected_steps:
+            checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{outputs.PARTIAL}"))
+    for leftover in folder.glob(f".step-*{outputs.PARTIAL}"):
+        shutil.rmtree(leftover)

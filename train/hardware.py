@@ -1,0 +1,81 @@
+"""Fitting a run to its device: the precision, the micro-batch's size, and the peak rate that MFU is a share of."""
+
+import time
+
+import psutil
+import torch
+
+from bertforge.files.errors import UserError
+from bertforge.model.config import BertConfig
+from bertforge.model.published import count_parameters
+from bertforge.train.ranks import Ranks
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Matrix products are at their full rate well before these sizes.
+_MOST_TOKENS = {"cuda": 32768, "cpu": 4096}
+_USABLE_MEMORY = 0.75  # the rest is for the CUDA context, communication buffers and fragmentation
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def choose_precision(choice: str, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "fp32" if choice == "auto" else choice
+    # Not `is_bf16_supported()`, which is also true of cards that only emulate it, slowly.
+    has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if choice == "bf16" and not has_bf16:
+        raise UserError(f"precision=bf16 needs an A100 or later, not a {torch.cuda.get_device_name(device)}. Use fp16.")
+    return ("bf16" if has_bf16 else "fp16") if choice == "auto" else choice
+
+
+def activation_bytes(
+    config: BertConfig, seq_len: int, mask_rate: float, width: int, kernels: str, device: str
+) -> float:
+    """An estimate of the memory that a token of a micro-batch takes, for numbers `width` bytes wide."""
+    per_layer = 8 * config.hidden + 2 * config.intermediate
+    if kernels == "torch":
+        per_layer += 5 * config.hidden  # dropout masks, and attention's padded copies
+        per_layer += 3 * config.heads * seq_len if device == "cpu" else 0  # there, the scores are stored too
+    logits = mask_rate * config.vocab_size * (width + 3 * 4)  # in fp32: a copy, its log-softmax and their gradient
+    return (config.layers + 1) * per_layer * width + logits
+
+
+def micro_batch_tokens(
+    config: BertConfig, seq_len: int, mask_rate: float, dtype: torch.dtype, kernels: str, ranks: Ranks
+) -> int:
+    """From the device's whole memory rather than what is free, so that a resume divides its batches the same way."""
+    device = ranks.device
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total // ranks.local_size
+    # Weights and gradients, fp32 sums of gradients; and shared out, the fp32 weights, two moments and an update.
+    state = count_parameters(config) * (2 * dtype.itemsize + 4 + 16 / ranks.size)
+    per_token = activation_bytes(config, seq_len, mask_rate, dtype.itemsize, kernels, device.type)
+    fitting = int((_USABLE_MEMORY * memory - state) / per_token) // 512 * 512
+    tokens = torch.tensor(max(seq_len, min(fitting, _MOST_TOKENS[device.type])), device=device)
+    torch.distributed.all_reduce(tokens, torch.distributed.ReduceOp.MIN)
+    return int(tokens)
+
+
+def training_flops(config: BertConfig, tokens: int, squared_lengths: int, masked: int) -> float:
+    """Of the matrix products and attention, forward and backward, counting no padding and no recomputation."""
+    weights = config.layers * (4 * config.hidden + 2 * config.intermediate) * config.hidden
+    head = (config.hidden + config.vocab_size) * config.hidden
+    return 6.0 * (weights * tokens + head * masked) + 12.0 * config.layers * config.hidden * squared_lengths
+
+
+def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
+    """The data sheet's figure for a known card, else the best rate of a large matrix product here."""
+    if device.type == "cuda" and dtype.itemsize == 2:
+        for name, peak in _PEAK_TFLOPS.items():
+            if f"{name} " in torch.cuda.get_device_name(device).replace("-", " ") + " ":
+                return peak
+    size = 4096 if device.type == "cuda" else 768
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    seconds = []
+    for _ in range(5):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds) / 1e12

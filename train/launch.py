@@ -1,0 +1,51 @@
+"""`nproc=N`: local ranks as child processes, which end together and never outlive the command."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+from bertforge.files.errors import UserError
+from bertforge.files.processes import PARENT_VARIABLE, usable_cores
+from bertforge.train.placement import RENDEZVOUS_VARIABLE
+
+
+def _wait_for_all(ranks: list[subprocess.Popen]) -> None:
+    while True:
+        codes = [rank.poll() for rank in ranks]
+        for index, code in enumerate(codes):
+            if code and code < 0:
+                hint = " (out of memory? lower micro_batch_tokens or nproc)" if code == -signal.SIGKILL else ""
+                name = signal.Signals(-code).name
+                raise UserError(f"rank {index} was ended by {name}{hint}. The same command resumes the run.")
+        if any(codes):
+            raise SystemExit(next(filter(None, codes)))  # that rank has said why
+        if None not in codes:
+            return
+        time.sleep(0.05)
+
+
+def run_local_ranks(command: list[str], count: int) -> None:
+    with tempfile.TemporaryDirectory(prefix="bertforge-ranks-") as folder:
+        defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count))}
+        if sys.platform == "linux":
+            defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        shared = {
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+            RENDEZVOUS_VARIABLE: f"file://{folder}/store",  # needs no free port
+            PARENT_VARIABLE: str(os.getpid()),
+        }
+        ranks: list[subprocess.Popen] = []
+        try:
+            for rank in map(str, range(count)):
+                environment = {**defaults, **os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
+                ranks.append(subprocess.Popen(command, env=environment))
+            _wait_for_all(ranks)
+        finally:
+            for process in ranks:
+                process.kill()
+            for process in ranks:
+                process.wait()

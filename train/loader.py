@@ -1,0 +1,72 @@
+"""From shard rows to this rank's micro-batches. A step's rows are read while the step before it computes."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from bertforge.kernels.sequences import to_device
+from bertforge.model.batch import Batch
+from bertforge.preprocessing.pairs import NO_PAIR
+from bertforge.preprocessing.ragged import from_arrow, offsets_of
+from bertforge.preprocessing.shards import Split
+from bertforge.train.order import share_out
+from bertforge.train.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    masked: Tensor  # [masked], on the flat token axis
+    masked_ids: Tensor  # [masked]
+    pair_labels: Tensor  # [sequences]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a batch."""
+
+    parts: list[pa.Table]  # a micro-batch each
+    masked: int
+    pairs: int
+    all_lengths: np.ndarray  # of the whole batch's rows
+
+
+def to_micro_batch(rows: pa.Table, device: torch.device) -> MicroBatch:
+    if len(rows):
+        ids, lengths = from_arrow(rows["input_ids"])
+        b_starts, labels = rows["b_start"].to_numpy(), rows["next_sentence_label"].to_numpy()
+    else:
+        # ZeRO hangs unless all ranks run as many micro-batches. This filler has nothing to predict, and so no weight.
+        ids, lengths, b_starts, labels = np.array([0]), np.array([1]), np.array([1]), np.array([NO_PAIR])
+    positions, counts = from_arrow(rows["masked_positions"])
+    masked = positions + np.repeat(offsets_of(lengths)[: len(rows)], counts)
+    targets = (masked, from_arrow(rows["masked_ids"])[0], labels)
+    return MicroBatch(
+        Batch.of(ids, lengths, b_starts, device), *(to_device(x.astype(np.int64), device) for x in targets)
+    )
+
+
+def read_share(split: Split, rows: np.ndarray, ranks: Ranks, most_tokens: int) -> Share:
+    lengths = split.lengths(rows)
+    cuts = share_out(lengths, ranks.size, most_tokens)[ranks.rank]
+    table = split.take(rows[cuts[0] : cuts[-1]])
+    parts = [table[start:stop] for start, stop in itertools.pairwise(cuts - cuts[0])]
+    pairs = np.count_nonzero(table["next_sentence_label"].to_numpy() != NO_PAIR)
+    return Share(parts, len(from_arrow(table["masked_ids"])[0]), int(pairs), lengths)
+
+
+def read_shares(split: Split, batches: Iterable[np.ndarray], ranks: Ranks, most_tokens: int) -> Iterator[Share]:
+    with ThreadPoolExecutor(1) as reader:
+        pending = None
+        for rows in batches:
+            ready, pending = pending, reader.submit(read_share, split, rows, ranks, most_tokens)
+            if ready:
+                yield ready.result()
+        if pending:
+            yield pending.result()

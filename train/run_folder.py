@@ -1,0 +1,70 @@
+"""A run's `out`: whose it is, and its record of metrics."""
+
+import dataclasses
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bertforge.files import keys, outputs
+from bertforge.files.errors import UserError
+from bertforge.files.text import read_json
+from bertforge.train.checkpoints import list_checkpoints
+from bertforge.train.plan import Plan
+
+
+class RunFolder:
+    def __init__(self, out: str) -> None:
+        self.path = Path(out).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self._metrics = self.path / "metrics.jsonl"
+        self._record = self.path / "run.json"
+
+    @property
+    def is_finished(self) -> bool:
+        return self.model.is_dir()
+
+    def _stored_job(self) -> dict[str, Any] | None:
+        """None if the run has nothing to lose, as after a start that ran out of memory: then any job may take over."""
+        if not self._record.is_file():
+            # A batch job's log may be in the folder before the job is.
+            if any(not name.endswith((".out", ".err", ".log")) for name in outputs.visible_entries(self.path)):
+                outputs.require_empty(self.path)
+            return None
+        has_metrics = self._metrics.is_file() and self._metrics.stat().st_size
+        return (
+            read_json(self._record) if has_metrics or self.is_finished or list_checkpoints(self.checkpoints) else None
+        )
+
+    def check(self, plan: Plan) -> None:
+        stored = self._stored_job()
+        if stored and (difference := keys.differences(stored.get("job", {}), plan.identity())):
+            raise UserError(
+                f"out={self.path} holds a different run: {difference}. Choose another out, or resume with the same values."
+            )
+
+    def start(self, plan: Plan, step: int) -> str:
+        """Readies the folder to go on after `step`, and returns the run's id."""
+        run_id = (self._stored_job() or {}).get("id") or secrets.token_hex(4)
+        outputs.write_json(self._record, {"id": run_id, "job": plan.identity()})
+        outputs.write_text(
+            self.path / "config.yaml", yaml.safe_dump(dataclasses.asdict(plan.settings), sort_keys=False)
+        )
+        # Steps after the checkpoint will be taken again. A line with no end was being written when the job died.
+        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.is_file() else []
+        outputs.write_text(self._metrics, "".join(line for line in lines if _step_of(line) <= step))
+        return run_id
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(row, allow_nan=False) + "\n")
+
+
+def _step_of(line: str) -> float:
+    try:
+        return json.loads(line)["step"] if line.endswith("\n") else float("inf")
+    except (ValueError, KeyError, TypeError):
+        return float("inf")

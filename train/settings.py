@@ -1,0 +1,89 @@
+"""The keys of `pretrain` and `export`. Those without a default here get theirs from the groups in conf/."""
+
+from dataclasses import dataclass, field
+
+from bertforge.files.keys import REQUIRED, key
+
+
+@dataclass
+class ModelSettings:
+    layers: int | None = key(None, "encoder layers", least=1)
+    hidden: int | None = key(None, "width of the hidden states", least=1)
+    heads: int | None = key(None, "attention heads", least=1)
+    intermediate: int | None = key(None, "width of the feed-forward layers", least=1)
+    max_positions: int | None = key(None, "the longest sequence; null is 512, or what init has", least=8, most=32768)
+    dropout: float = key(0.1, "dropout on hidden states and attention weights", least=0, most=0.99)
+
+
+@dataclass
+class OptimizerSettings:
+    name: str = key(REQUIRED, "the algorithm; choose it with optimizer=", choices=("lamb", "adamw"))
+    lr: float = key(REQUIRED, "peak learning rate", least=0)
+    betas: list[float] = key([0.9, 0.999], "decay of the two moments", least=0, most=0.999999)
+    eps: float = key(1e-6, "added to the root of the second moment", least=1e-30)
+    weight_decay: float = key(0.01, "on all but biases and LayerNorm", least=0)
+
+
+@dataclass
+class SecondPhaseSettings:
+    steps: int = key(REQUIRED, "steps on the longer shards, if data holds two lengths; 0 skips them", least=0)
+    batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1)
+    lr: float | None = key(None, "peak learning rate; null is lr_share of optimizer.lr", least=0)
+    lr_share: float = key(1.0, "see phase2.lr", least=0)
+    warmup: float = key(REQUIRED, "share of the phase's steps", least=0, most=1)
+
+
+@dataclass
+class CheckpointSettings:
+    every: int = key(REQUIRED, "steps between checkpoints; 0 saves only at the end of a phase", least=0)
+    keep: int = key(3, "latest checkpoints to keep, besides each phase's last", least=1)
+
+
+@dataclass
+class ValidationSettings:
+    every: int = key(REQUIRED, "steps between validations; 0 validates only at the end of a phase", least=0)
+
+
+@dataclass
+class WandbSettings:
+    mode: str = key(
+        "auto", "auto follows WANDB_MODE, else is online", choices=("auto", "online", "offline", "disabled")
+    )
+    project: str | None = key(None, "null is WANDB_PROJECT, else bertforge")
+    entity: str | None = key(None, "the W&B team or user")
+    name: str | None = key(None, "the run's name; null is the name of out")
+
+
+@dataclass
+class PretrainSettings:
+    data: str = key(REQUIRED, "a folder written by `bertforge preprocess`")
+    out: str = key(REQUIRED, "the run's folder; the same command on the same out resumes")
+    init: str | None = key(None, "start from this run, checkpoint, Hugging Face folder or Hub name")
+    model: ModelSettings = field(default_factory=ModelSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    steps: int = key(REQUIRED, "optimizer steps (of the first phase, if there are two)", least=1)
+    batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1, most=1 << 22)
+    warmup: float = key(REQUIRED, "share of the steps over which the learning rate rises", least=0, most=1)
+    decay_power: float = key(1.0, "the rate then is lr * (1 - progress) ** decay_power", least=0)
+    clip_norm: float = key(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
+    phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
+    seed: int = key(0, "fixes the initial weights, the order of rows and dropout", least=0, most=2**63 - 1)
+    device: str = key("auto", "auto takes GPUs if there are any", choices=("auto", "cuda", "cpu"))
+    nproc: int | None = key(None, "local ranks to start; null is one per GPU, or one on a CPU", least=1, most=256)
+    zero: int = key(1, "ZeRO stage", choices=(1, 2, 3))
+    precision: str = key(
+        "auto", "auto is bf16, fp16 before A100, fp32 on a CPU", choices=("auto", "bf16", "fp16", "fp32")
+    )
+    kernels: str = key("auto", "auto is Triton on a GPU and PyTorch on a CPU", choices=("auto", "triton", "torch"))
+    micro_batch_tokens: int | None = key(None, "most tokens in a forward pass; null sizes it to the card", least=1)
+    peak_tflops: float | None = key(None, "one device's peak, for MFU; null looks it up or measures it", least=1e-6)
+    log_every: int = key(10, "steps between rows of metrics", least=1)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+
+
+@dataclass
+class ExportSettings:
+    checkpoint: str = key(REQUIRED, "a checkpoint's folder, or a run's for its latest one")
+    out: str = key(REQUIRED, "the Hugging Face folder to write")

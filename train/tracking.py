@@ -1,0 +1,66 @@
+"""Where rank 0's metrics go: metrics.jsonl, W&B and the progress bar."""
+
+import dataclasses
+import logging
+import math
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from bertforge.train.plan import Plan
+from bertforge.train.run_folder import RunFolder
+from bertforge.train.wandb_run import open_wandb
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class _LogLines:
+    """Gives each redraw of the bar its own line: a batch job's log cannot be redrawn."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
+
+
+class Tracker:
+    def __init__(self, plan: Plan, folder: RunFolder, step: int, resolved: dict[str, Any]) -> None:
+        """`resolved` holds the values that the run chose for itself, such as its precision."""
+        self._folder = folder
+        run_id = folder.start(plan, step)
+        config = dataclasses.asdict(plan.settings) | {"resolved": resolved}
+        self._wandb = open_wandb(plan.settings.wandb, folder.path, run_id, config)
+        in_log: dict[str, Any] = {"file": _LogLines(), "mininterval": _SECONDS_BETWEEN_LOG_LINES, "ascii": True}
+        style = {"dynamic_ncols": True} if sys.stderr.isatty() else in_log
+        self._bar = tqdm(total=plan.last_step, initial=step, unit="step", miniters=1, smoothing=0.1, **style)
+
+    def count_step(self) -> None:
+        self._bar.update()
+
+    def _record(self, row: dict[str, Any]) -> None:
+        row = {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
+        self._folder.append_metrics(row)
+        if self._wandb:
+            self._wandb.log({name: value for name, value in row.items() if value is not None})
+
+    def record_training(self, step: int, metrics: dict[str, Any]) -> None:
+        self._record({"step": step, **metrics})
+        self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s", False)
+
+    def record_validation(self, step: int, metrics: dict[str, Any]) -> None:
+        self._record({"step": step, **{f"val_{name}": value for name, value in metrics.items()}})
+        accuracy = 100 * (metrics["mlm_accuracy"] or 0)
+        log.info("step %d: validation masked-LM loss %.3f, accuracy %.1f%%", step, metrics["mlm_loss"], accuracy)
+
+    def __enter__(self) -> "Tracker":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._bar.close()
+        if self._wandb:
+            self._wandb.finish(exit_code=int(failure is not None))
