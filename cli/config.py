@@ -74,6 +74,8 @@ def compose_settings(name: str, arguments: Arguments) -> Any:
             if value not in (options := group_options(key, arguments.config_dir)):
                 raise UserError(f"{key}={value} is not known. Choose from {', '.join(options)}.")
             overrides[key] = value
+        elif key == "optimizer.name" and key in fields:
+            raise UserError(f"optimizer.name would keep another optimizer's learning rate. Write optimizer={value}.")
         elif key not in fields:
             hint = suggestion(key, [*fields, *command.groups])
             raise UserError(f"{name} has no key {key}.{hint} `bertforge {name} --help` lists the keys.")

@@ -27,7 +27,7 @@ class ModelSource:
             if local.name not in ("vocab.txt", "tokenizer.json"):
                 raise UserError(f"{self} is a file. Name the folder that holds it.")
             return ModelSource(str(local.parent), self.setting).find(filename)
-        if local.parent != Path() and local.parent.is_dir() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
+        if (local.parent != Path() and local.parent.is_dir()) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             raise UserError(f"{self}: no such folder. Name a folder or a Hugging Face Hub model.")
         return self._download(filename)
 

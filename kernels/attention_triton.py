@@ -77,7 +77,8 @@ def _forward(
         total = total * shrink + tl.sum(weights, 1)
         peak = new_peak
         if DROPOUT:
-            weights = tl.where(keep_scores(seed, threshold, head, first + queries, first_key, KEYS), weights, 0.0)
+            keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=False)
+            weights = tl.where(keep, weights, 0.0)
         out = _dot(weights, v, out * shrink[:, None])
 
     at, inside = _tile(queries, length, HIDDEN, DIM, WIDTH)
@@ -106,6 +107,7 @@ def _backward_queries(
     at, inside = _tile(queries, length, HIDDEN, DIM, WIDTH)
     d_out = tl.load(DOut + out_start + at, inside, 0.0)
     delta = tl.sum(d_out.to(tl.float32) * tl.load(Out + out_start + at, inside, 0.0).to(tl.float32), 1)
+    delta /= keep_scale  # so that dropout's scale is applied once, after the loop
     tl.store(Deltas + query_stats, delta, queries < length)
     log_sum = tl.load(LogSums + query_stats, queries < length, 0.0)
     at, inside = _tile(queries, length, 3 * HIDDEN, DIM, WIDTH)
@@ -122,10 +124,10 @@ def _backward_queries(
         weights = tl.where(keys[None, :] < length, weights, 0.0)
         d_weights = _dot(d_out, tl.trans(v))
         if DROPOUT:
-            keep = keep_scores(seed, threshold, head, first + queries, first_key, KEYS)
-            d_weights = tl.where(keep, d_weights * keep_scale, 0.0)
+            keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=False)
+            d_weights = tl.where(keep, d_weights, 0.0)
         d_q = _dot(weights * (d_weights - delta[:, None]), k, d_q)
-    tl.store(DQKV + qkv_start + at, d_q * SCALE, inside)
+    tl.store(DQKV + qkv_start + at, d_q * (SCALE * keep_scale), inside)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -160,15 +162,13 @@ def _backward_keys(
         delta = tl.load(Deltas + stats_start + queries, queries < length, 0.0)
 
         weights = tl.exp2(_dot(k, tl.trans(q)) * (SCALE * _LOG2_E) - log_sum[None, :])
-        d_weights = _dot(v, tl.trans(d_out))
         kept = weights
         if DROPOUT:
-            keep = tl.trans(keep_scores(seed, threshold, head, first + queries, first_key, KEYS))
+            keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=True)
             kept = tl.where(keep, weights, 0.0)
-            d_weights = tl.where(keep, d_weights * keep_scale, 0.0)
         d_v = _dot(kept, d_out, d_v)
-        d_k = _dot(weights * (d_weights - delta[None, :]), q, d_k)
-    tl.store(DQKV + qkv_start + HIDDEN + at, d_k * SCALE, inside)
+        d_k = _dot(kept * _dot(v, tl.trans(d_out)) - weights * delta[None, :], q, d_k)
+    tl.store(DQKV + qkv_start + HIDDEN + at, d_k * (SCALE * keep_scale), inside)
     tl.store(DQKV + qkv_start + 2 * HIDDEN + at, d_v * keep_scale, inside)
 
 

@@ -1,4 +1,8 @@
-"""Dropout masks inside kernels. A mask is a function of the seed and the element's place, never of the tiling."""
+"""Dropout masks inside kernels. A mask is a function of the seed and the element's place, never of the tiling.
+
+Random bits come from Philox (Salmon et al., 2011), 16 for each element. A call's elements are chosen to be those that
+one thread holds, so no call is made twice and no mask moves between threads.
+"""
 
 from __future__ import annotations
 
@@ -7,33 +11,43 @@ import triton.language as tl
 
 
 @triton.jit
-def _keep_eight(seed: tl.tensor, threshold: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """Eight decisions for each counter (a, b, c), from one Philox call: [rows, calls] -> [rows, calls, 2, 2, 2]."""
-    zero = tl.zeros_like(a + b)
-    # Seven rounds are the fewest with which Philox passes BigCrush.
-    w0, w1, w2, w3 = tl.philox(seed, a + zero, b + zero, c + zero, zero, 7)
-    words = tl.join(tl.join(w0, w1), tl.join(w2, w3))
-    limit = threshold.to(tl.uint32) << 16
-    return tl.join((words << 16) >= limit, words >= limit)
+def _draw_four(seed: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Philox 2x32 with 7 rounds on the counters (left, right): [a, b] -> [a, b, word, half], in the top 16 bits."""
+    # The key has room for only half of the seed.
+    left, right = tl.broadcast(left.to(tl.uint32), right.to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
+    key = seed.to(tl.uint32)
+    for _ in tl.static_range(7):
+        product = left.to(tl.uint64) * 0xD256D193  # one instruction for both halves
+        left, right = (product >> 32).to(tl.uint32) ^ key ^ right, product.to(tl.uint32)
+        key = tl.add(key, 0x9E3779B9, sanitize_overflow=False)
+    words = tl.join(left, right)
+    return tl.join(words << 16, words)
 
 
 @triton.jit
 def keep_features(seed: tl.tensor, threshold: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """[rows, WIDTH]. A call covers eight neighbours, which one thread loads together."""
-    keep = _keep_eight(seed, threshold, tl.arange(0, WIDTH // 8)[None, :], rows[:, None], 0)
-    return tl.reshape(keep, [rows.shape[0], WIDTH])
+    """[rows, WIDTH]. A call covers four neighbours."""
+    bits = _draw_four(seed, rows[:, None], tl.arange(0, WIDTH // 4)[None, :])
+    return tl.reshape(bits, [rows.shape[0], WIDTH]) >= threshold.to(tl.uint32) << 16
 
 
 @triton.jit
 def keep_scores(
-    seed: tl.tensor, threshold: tl.tensor, head: tl.tensor, tokens: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr
-) -> tl.tensor:
-    """[tokens, KEYS], for queries at `tokens` of the flat axis and keys from `first_key` of their sequence on.
+    seed: tl.tensor, threshold: tl.tensor, head: tl.tensor, first_token: tl.tensor,
+    first_query: tl.tensor, first_key: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, BY_KEY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of the sequence at `first_token`: [QUERIES, KEYS], or [KEYS, QUERIES] if BY_KEY, with edges at 16s.
 
-    A call covers keys 2t + 8j and 2t + 8j + 1 (j = 0..3) of a run of 32: those that one thread holds after a
-    tensor-core product, so no mask moves between threads. KEYS and `first_key` are multiples of 32.
+    A call covers queries q and q + 8 with keys k and k + 8. After a tensor-core product these four are with one thread,
+    whichever way round the tile is.
     """
-    calls = first_key // 8 + tl.arange(0, KEYS // 8)
-    keep = _keep_eight(seed, threshold, calls[None, :], tokens[:, None], head)
-    by_thread = tl.reshape(keep, [tokens.shape[0], KEYS // 32, 4, 4, 2])
-    return tl.reshape(tl.permute(by_thread, (0, 1, 3, 2, 4)), [tokens.shape[0], KEYS])
+    pairs = tl.arange(0, QUERIES // 2)
+    queries = first_token + first_query + (pairs // 8 * 16 + pairs % 8)
+    keys = (head << 16) + first_key // 2 + tl.arange(0, KEYS // 2)
+    if BY_KEY:
+        bits = tl.reshape(_draw_four(seed, queries[None, :], keys[:, None]), [KEYS // 16, 8, QUERIES // 16, 8, 2, 2])
+        bits = tl.reshape(tl.permute(bits, (0, 5, 1, 2, 4, 3)), [KEYS, QUERIES])
+    else:
+        bits = tl.reshape(_draw_four(seed, queries[:, None], keys[None, :]), [QUERIES // 16, 8, KEYS // 16, 8, 2, 2])
+        bits = tl.reshape(tl.permute(bits, (0, 4, 1, 2, 5, 3)), [QUERIES, KEYS])
+    return bits >= threshold.to(tl.uint32) << 16

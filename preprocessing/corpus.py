@@ -79,7 +79,7 @@ def divide(files: Sequence[Path], workers: int) -> list[list[Span]]:
 def _own_part(file: TextFile, span: Span, boundary: bytes | None) -> TextFile | None:
     if span.start == 0 and span.stop == file.path.stat().st_size:
         return file
-    if boundary is None or not _SEEKABLE_ENCODINGS.fullmatch(file.encoding):
+    if boundary is None or not _SEEKABLE_ENCODINGS.fullmatch(file.encoding) or is_compressed(file.path):
         return file if span.start == 0 else None
     with file.path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
         pattern = re.compile(boundary)

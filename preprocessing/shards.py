@@ -103,7 +103,7 @@ class Split:
 
     def __init__(self, folder: Path, entries: list[ShardEntry], row_schema: pa.Schema) -> None:
         self.entries, self._folder, self._schema = entries, folder, row_schema
-        self._batches = [(entry.file, *batch[1:]) for entry in entries for batch in entry.batches]
+        self._batches = [(entry.file, batch[1:]) for entry in entries for batch in entry.batches]
         self._row_offsets = offsets_of(np.array([batch[0] for entry in entries for batch in entry.batches]))
         self._verified = np.zeros(len(self._batches), bool)
         self._maps: OrderedDict[str, pa.Buffer] = OrderedDict()
@@ -132,7 +132,7 @@ class Split:
         return self._maps[file]
 
     def _batch(self, index: int, verify: bool) -> pa.RecordBatch:
-        file, offset, size, checksum = self._batches[index]
+        file, (offset, size, checksum) = self._batches[index]
         try:
             content = self._mapped(file).slice(offset, size)
             if verify and not self._verified[index]:

@@ -55,7 +55,7 @@ def _blocks(documents: Iterable[tuple[int, Document]]) -> Iterator[list[tuple[in
 
 
 def split_sentences(document: Document, language: str) -> list[str]:
-    sentences = []
+    sentences: list[str] = []
     for paragraph in document:
         for index, sentence in enumerate(sentencex.segment(language, paragraph)):
             # A cut between two letters or digits would change the tokens, and is no sentence end anyway.

@@ -18,7 +18,7 @@ def loss_sums(model: nn.Module, micro: MicroBatch) -> tuple[Tensor, Tensor]:
 
 
 def to_metrics(losses: Tensor, correct: Tensor, counts: Tensor) -> dict[str, float | None]:
-    """Means over `counts` (masked tokens, pairs). With nothing to predict, the loss is zero and the accuracy unknown."""
+    """Means over `counts` (masked tokens, pairs). With none, the loss is zero and the accuracy unknown."""
     metrics: dict[str, float | None] = {"loss": float((losses / counts.clamp(min=1)).sum())}
     for name, loss, hits, count in zip(("mlm", "nsp"), losses.tolist(), correct.tolist(), counts.tolist(), strict=True):
         metrics[f"{name}_loss"] = loss / max(count, 1)

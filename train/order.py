@@ -1,4 +1,4 @@
-"""Which rows make a step, and which rank gets which. Both are functions of the seed and the step, so resume is a seek."""
+"""Which rows make a step, and which rank gets which. The seed and the step fix both, so resume is a seek."""
 
 from functools import lru_cache
 

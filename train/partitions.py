@@ -36,7 +36,7 @@ def _local_fragment(engine: Any, parameter: Any) -> tuple[Tensor, int] | None:
 
 
 def locate_pieces(engine: Any, tensors: list[PublishedTensor]) -> list[Piece]:
-    flats = {flat.untyped_storage().data_ptr(): flat for flat in flat_partitions(engine)}
+    flats = flat_partitions(engine)
     pieces = []
     for index, tensor in enumerate(tensors):
         if not (fragment := _local_fragment(engine, engine.module.get_parameter(tensor.parameter))):
@@ -44,8 +44,9 @@ def locate_pieces(engine: Any, tensors: list[PublishedTensor]) -> list[Piece]:
         view, first = fragment
         start, stop = max(first, tensor.start), min(first + view.numel(), tensor.stop)
         if start < stop:
-            flat = flats[view.untyped_storage().data_ptr()]
-            shift = int(view.storage_offset() - flat.storage_offset()) - first
+            # By address, not by storage: in fp32, stage 3's partitions are views of one buffer.
+            (flat,) = (flat for flat in flats if 0 <= view.data_ptr() - flat.data_ptr() < flat.nbytes)
+            shift = (view.data_ptr() - flat.data_ptr()) // flat.element_size() - first
             in_tensor = slice(start - tensor.start, stop - tensor.start)
             pieces.append(Piece(index, flat, slice(start + shift, stop + shift), in_tensor))
     return pieces

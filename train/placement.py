@@ -1,4 +1,4 @@
-"""This process's place among the ranks, as its launcher describes it. Imports no torch, so the command can ask early."""
+"""This process's place among the ranks, as its launcher describes it. Imports no torch, so it can be asked early."""
 
 import os
 import re

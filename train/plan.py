@@ -5,12 +5,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
+from bertforge.preprocessing.draws import draw
 from bertforge.preprocessing.shards import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
+from bertforge.train.order import rows_at
 from bertforge.train.settings import PretrainSettings
 
 _SIZES = ("layers", "hidden", "heads", "intermediate", "max_positions")
@@ -27,10 +31,16 @@ class Phase:
     lr: float
     warmup: float
     decay_power: float
+    seed: int
 
     @property
     def last_step(self) -> int:
         return self.steps_before + self.steps
+
+    def rows_of(self, step: int) -> np.ndarray:
+        """The step's batch, as numbers of training rows."""
+        place = (step - self.steps_before - 1) * self.batch_size
+        return rows_at(len(self.shards.train), int(draw(self.seed, self.steps_before)[0]), place, self.batch_size)
 
     def lr_at(self, step: int) -> float:
         """As in Google's and NVIDIA's code, the decay counts from the phase's start and not from the warm-up's end."""
@@ -73,11 +83,11 @@ def _phases(settings: PretrainSettings) -> list[Phase]:
     first, *others = open_shard_sets(settings.data)
     if len(others) > 1:
         raise UserError(f"data={settings.data} holds {len(others) + 1} lengths, and a run takes one or two. Name one.")
-    power, second = settings.decay_power, settings.phase2
-    phases = [Phase(first, 0, settings.steps, settings.batch_size, settings.optimizer.lr, settings.warmup, power)]
+    second, shared = settings.phase2, (settings.decay_power, settings.seed)
+    phases = [Phase(first, 0, settings.steps, settings.batch_size, settings.optimizer.lr, settings.warmup, *shared)]
     if others and second.steps:
         lr = settings.optimizer.lr * second.lr_share if second.lr is None else second.lr
-        phases.append(Phase(others[0], settings.steps, second.steps, second.batch_size, lr, second.warmup, power))
+        phases.append(Phase(others[0], settings.steps, second.steps, second.batch_size, lr, second.warmup, *shared))
     return phases
 
 

@@ -25,7 +25,7 @@ from bertforge.train.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def _run_rank(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
+def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     ranks.wait_for_all()  # every rank has checked the folder before rank 0 changes it
     with ExitStack() as stack:
         checkpoint = None
@@ -38,11 +38,8 @@ def _run_rank(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
         tracker = None
         if ranks.is_first:
             resolved = trainer.describe()
-            log.info(
-                "{parameters:,} parameters; ranks={ranks} device={device} precision={precision} kernels={kernels}".format(
-                    **resolved
-                )
-            )
+            summary = "{parameters:,} parameters; ranks={ranks} device={device} precision={precision} kernels={kernels}"
+            log.info(summary.format(**resolved))
             if checkpoint:
                 log.info("resuming from %s", checkpoint)
             checkpoints.set_aside_later(folder.checkpoints, trainer.step)
@@ -75,4 +72,4 @@ def run(settings: PretrainSettings, command: list[str]) -> None:
     elif settings.nproc not in (None, placement.local_size, placement.size):
         raise UserError(f"nproc={settings.nproc}, but the launcher started {placement.size} ranks. Leave nproc out.")
     with join_ranks(placement or Placement(), device) as ranks:
-        _run_rank(plan, folder, ranks)
+        run_rank(plan, folder, ranks)

@@ -43,7 +43,7 @@ class RunFolder:
         stored = self._stored_job()
         if stored and (difference := keys.differences(stored.get("job", {}), plan.identity())):
             raise UserError(
-                f"out={self.path} holds a different run: {difference}. Choose another out, or resume with the same values."
+                f"out={self.path} holds a different run: {difference}. Choose another out, or keep those values."
             )
 
     def start(self, plan: Plan, step: int) -> str:

@@ -18,7 +18,6 @@ from bertforge.preprocessing.draws import draw
 from bertforge.train import checkpoints, hardware
 from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
 from bertforge.train.loader import read_shares
-from bertforge.train.order import rows_at
 from bertforge.train.plan import Phase, Plan
 from bertforge.train.ranks import Ranks
 from bertforge.train.steps import train_step, validate
@@ -103,11 +102,7 @@ class Trainer:
 
     def _train(self, phase: Phase, most_tokens: int, folder: Path, tracker: Tracker | None) -> None:
         settings, ranks, shards = self._plan.settings, self._ranks, phase.shards
-        places = range(
-            (self.step - phase.steps_before) * phase.batch_size, phase.steps * phase.batch_size, phase.batch_size
-        )
-        order_seed = int(draw(settings.seed, phase.steps_before)[0])
-        batches = (rows_at(len(shards.train), order_seed, place, phase.batch_size) for place in places)
+        batches = map(phase.rows_of, range(self.step + 1, phase.last_step + 1))
 
         def due(every: int) -> bool:
             return self.step == phase.last_step or (every > 0 and self.step % every == 0)

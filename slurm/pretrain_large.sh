@@ -1,0 +1,67 @@
+#!/bin/bash
+# Pretrains BERT-Large with one task per GPU. Submit it again to resume.
+#
+#   sbatch [sbatch flags] slurm/pretrain_large.sh [key=value ...]
+#   sbatch --nodes=8 --account=lab slurm/pretrain_large.sh data=/scratch/shards out=/scratch/large
+#
+# Flags override the lines below, and the keys are those of `bertforge pretrain`. See docs/cluster.md.
+#
+#SBATCH --job-name=bertforge
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-gpu=4
+#SBATCH --mem=0
+#SBATCH --open-mode=append
+set -euo pipefail
+
+fail() {
+    printf 'error: %s\n' "$1" >&2
+    exit 1
+}
+
+[[ ${SLURM_JOB_ID:-} ]] || fail "this is a batch script. Submit it with: sbatch slurm/pretrain_large.sh"
+
+# Later values win, so the user's arguments override these.
+defaults=(data=data/shards out=runs/large)
+data=data/shards
+size=(model=large recipe=nvidia)
+for argument; do
+    case $argument in
+    data=*) data=${argument#data=} ;;
+    init=*) size=() ;; # its sizes come from the model, and its recipe is a gentle one
+    esac
+done
+[[ -d ${data/#\~/$HOME} ]] || fail "there are no shards in $data (looking from $PWD). Set data=FOLDER, or make them with:
+  bertforge preprocess input=YOUR_CORPUS tokenizer=google-bert/bert-large-uncased seq_len=[128,512] out=$(printf %q "$data")"
+
+# $0 is Slurm's copy of this script, so the checkout is found through the job's record.
+find_bertforge() {
+    local script candidate
+    script=$(scontrol show job "$SLURM_JOB_ID" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p')
+    for candidate in "${BERTFORGE:-bertforge}" .venv/bin/bertforge "$script/../.venv/bin/bertforge"; do
+        command -v "$candidate" && return
+        [[ -z ${BERTFORGE:-} ]] || break
+    done
+    return 1
+}
+bertforge=$(find_bertforge) ||
+    fail "cannot find ${BERTFORGE:-bertforge}. Activate its environment before sbatch, or set BERTFORGE to its path."
+
+visible=${CUDA_VISIBLE_DEVICES:-}
+commas=${visible//[^,]/}
+tasks=${SLURM_GPUS_ON_NODE:-$((${#commas} + 1))} # Slurm before 21.08 does not set the first
+cpus=$((SLURM_CPUS_ON_NODE / tasks > 0 ? SLURM_CPUS_ON_NODE / tasks : 1))
+
+# The ranks meet at the first node's address: its name in Slurm need not be one that resolves.
+if [[ -z ${MASTER_ADDR:-} ]]; then
+    MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" 2>/dev/null | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p') || true
+fi
+export MASTER_ADDR=${MASTER_ADDR:-$(hostname)}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus < $(nproc) / tasks ? cpus : ($(nproc) + tasks - 1) / tasks))}
+
+# srun would take these as new requests, at odds with a --gres flag. Without them every task sees all its node's GPUs,
+# which NCCL needs. The ranks' places must come from Slurm, and not from the shell that submitted the job.
+unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK RANK WORLD_SIZE
+exec srun --export=ALL --kill-on-bad-exit=1 --nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * tasks)) \
+    --ntasks-per-node="$tasks" --cpus-per-task="$cpus" \
+    "$bertforge" pretrain "${defaults[@]}" ${size[@]+"${size[@]}"} "$@"

@@ -1,0 +1,62 @@
+import os
+import sys
+
+import pytest
+import torch
+
+from bertforge.kernels.interpreter import enable_interpreter
+from support.commands import REPOSITORY, bertforge, execute
+
+if not torch.cuda.is_available():
+    enable_interpreter()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, a missing part is a failure and not a reason to skip."""
+    report = yield
+    if report.skipped and os.environ.get("BERTFORGE_NO_SKIPS") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip here: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Python's language reference, as JSON lines."""
+    path = tmp_path_factory.mktemp("corpus") / "reference.jsonl"
+    path.write_text(execute([sys.executable, REPOSITORY / "demo/python_reference.py"]).stdout)
+    return path
+
+
+@pytest.fixture(scope="session")
+def vocab(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("vocab")
+    bertforge("vocab", f"input={corpus}", f"out={out}", "size=601")
+    return out
+
+
+@pytest.fixture(scope="session")
+def two_lengths(corpus, vocab, tmp_path_factory):
+    out = tmp_path_factory.mktemp("shards")
+    settings = ["seq_len=[32,96]", "dupe_factor=2", "validation_share=0.02", "short_rows=0.4", "workers=1"]
+    bertforge("preprocess", f"input={corpus}", f"tokenizer={vocab}", f"out={out}", *settings)
+    return out
+
+
+@pytest.fixture(scope="session")
+def shards(two_lengths):
+    return two_lengths / "32"
+
+
+@pytest.fixture(scope="session")
+def small_job(shards):
+    """Arguments of a quick `pretrain`, with sizes that divide evenly among no number of ranks."""
+    sizes = ["model.layers=2", "model.hidden=34", "model.heads=2", "model.intermediate=53", "model.max_positions=97"]
+    return [f"data={shards}", "model=tiny", *sizes, "steps=6", "batch_size=12", "log_every=1", "device=cpu"]

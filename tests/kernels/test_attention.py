@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+
+from bertforge.kernels import attention_torch, attention_triton
+from bertforge.kernels.dropout import DropoutDraw
+from bertforge.kernels.sequences import Sequences
+from support.numerics import LENGTHS, TOLERANCES, relative_error
+from support.philox import score_mask
+
+
+def reference(qkv, lengths, draw):
+    outputs, first = [], 0
+    for sequence in qkv.split(lengths):
+        q, k, v = sequence.permute(1, 2, 0, 3)
+        weights = (q @ k.transpose(1, 2) / q.shape[-1] ** 0.5).softmax(-1)
+        if draw.threshold:
+            weights = weights * score_mask(draw, len(q), first, len(sequence)) / (1 - draw.threshold / 65536)
+        outputs.append((weights @ v).transpose(0, 1))
+        first += len(sequence)
+    return torch.cat(outputs)
+
+
+def check(attention, lengths, dropout, dtype, device, heads=2, dim=64):
+    torch.manual_seed(sum(lengths))
+    qkv = torch.randn(sum(lengths), 3, heads, dim).to(device, dtype).requires_grad_()
+    d_out = torch.randn(sum(lengths), heads, dim).to(device, dtype)
+    exact = qkv.detach().cpu().double().requires_grad_()
+    with torch.random.fork_rng():
+        expected = reference(exact, lengths, DropoutDraw.new(dropout))
+    expected.backward(d_out.cpu().double())
+
+    out = attention(qkv, Sequences(np.array(lengths), device), dropout)
+    out.backward(d_out)
+
+    assert out.dtype == dtype
+    # By sequence, so that a long one's many right values cannot hide a short one's wrong ones.
+    for index, (got, wanted) in enumerate(zip(out.split(lengths), expected.split(lengths), strict=True)):
+        assert relative_error(got, wanted) < TOLERANCES[dtype], f"output of sequence {index}"
+    for got, wanted in zip(qkv.grad.split(lengths), exact.grad.split(lengths), strict=True):
+        for part, name in enumerate("qkv"):
+            # With a single key, dQ and dK are the difference of two equal terms of size 1.
+            error = relative_error(got[:, part], wanted[:, part], floor=float(len(got) == 1))
+            assert error < TOLERANCES[dtype], f"d{name} at length {len(got)}"
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("length", LENGTHS)
+def test_one_sequence_matches_float64(length, dropout, dtype, device):
+    check(attention_triton.attention, [length], dropout, dtype, device, heads=1 if length > 500 else 2)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_mixed_lengths_match_float64(dropout, dtype, device):
+    check(attention_triton.attention, [65, 512, 1, 127, 17, 511, 64, 129, 63], dropout, dtype, device, heads=1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_shapes_with_empty_sequences_match_float64(seed, device):
+    rng = np.random.default_rng(seed)
+    lengths = rng.permutation([0, *rng.integers(2, 90, 3)]).tolist()
+    dim, dtype = [8, 26, 32, 80, 128, 128][seed], list(TOLERANCES)[seed % 3]
+    check(attention_triton.attention, lengths, rng.uniform(0.05, 0.5), dtype, device, heads=3, dim=dim)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the lanes past the end
+def test_very_negative_scores_give_finite_gradients(device):
+    qkv = torch.randn(17, 3, 1, 64, device=device)
+    qkv[:, 0], qkv[:, 1] = qkv[:, 0] + 6, qkv[:, 1] - 6
+    qkv.requires_grad_()
+    attention_triton.attention(qkv, Sequences(np.array([17]), device)).sum().backward()
+    assert qkv.grad.isfinite().all()
+
+
+def test_nothing_of_quadratic_size_is_kept_for_the_backward_pass(device):
+    saved = []
+    qkv = torch.randn(256, 3, 1, 16, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
+        attention_triton.attention(qkv, Sequences(np.array([256]), device), 0.1)
+    assert sum(saved) == 256 * (3 * 16 + 16 + 1)
+
+
+def test_pytorch_path_matches_float64(device):
+    check(attention_torch.attention, [65, 512, 1, 0, 127, 17, 511, 64, 129, 63], 0.0, torch.float32, device)
+
+
+@pytest.mark.parametrize("attention", [attention_torch.attention, attention_triton.attention])
+def test_dropout_drops_its_share_of_weights_and_scales_the_rest(attention, device):
+    lengths = [64, 40, 64]
+    qkv = torch.zeros(sum(lengths), 3, 4, 64, device=device)
+    qkv[:, 2] = torch.cat([torch.eye(length, 64) for length in lengths])[:, None]  # the output is then the weights
+    torch.manual_seed(0)
+    first, short, last = attention(qkv, Sequences(np.array(lengths), device), 0.25).split(lengths)
+
+    assert not short[:, :, 40:].any()
+    assert torch.allclose(short[short > 0], torch.tensor(1 / 40 / 0.75))
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.015)
+    for a, b in ((first, last), (first[:, 0], first[:, 1])):
+        assert ((a == 0) & (b == 0)).float().mean().item() == pytest.approx(0.25**2, abs=0.015)

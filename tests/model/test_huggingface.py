@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from bertforge.files.errors import UserError
+from bertforge.files.hub import ModelSource
+from bertforge.model import huggingface
+from bertforge.model.batch import Batch
+from bertforge.model.config import BertConfig
+from bertforge.model.pretraining import BertForPretraining
+from bertforge.model.published import count_parameters
+from support.commands import hub_model
+
+SMALL = BertConfig(50, layers=2, hidden=16, heads=2, intermediate=24, max_positions=40)
+LARGE = BertConfig(30522, layers=24, hidden=1024, heads=16, intermediate=4096)
+
+
+def load(name):
+    source = ModelSource(str(name), "init")
+    model = BertForPretraining(huggingface.read_config(source))
+    huggingface.set_weights(model, huggingface.read_weights(source, model.config))
+    return model.eval()
+
+
+@torch.no_grad()
+def largest_difference(ours, name, inputs):
+    theirs = transformers.BertForPreTraining.from_pretrained(name)(**inputs)
+    real = inputs["attention_mask"].bool()
+    b_starts = (real & (inputs["token_type_ids"] == 0)).sum(1)
+    batch = Batch.of(inputs["input_ids"][real].numpy(), real.sum(1).numpy(), b_starts.numpy(), torch.device("cpu"))
+    tokens, pairs = ours(batch, torch.arange(real.sum()))
+    return max(
+        (tokens - theirs.prediction_logits[real]).abs().max(), (pairs - theirs.seq_relationship_logits).abs().max()
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["google-bert/bert-base-uncased", pytest.param("google-bert/bert-large-uncased", marks=pytest.mark.large)]
+)
+def test_a_published_model_gives_the_logits_of_transformers(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_model(name))
+    first = ["The capital of France is [MASK].", "Rain.", "A long road ran north from the harbour. " * 70]
+    second = ["It lies on the Seine.", "Nobody had brought a [MASK], so we stayed in.", "Then it stopped."]
+    inputs = tokenizer(first, second, padding=True, truncation=True, return_tensors="pt")
+    difference = largest_difference(load(name), name, inputs)
+    print("largest difference", difference)
+    assert difference < 1e-3
+
+
+def test_large_has_the_published_number_of_parameters():
+    with torch.device("meta"):
+        model = BertForPretraining(LARGE)
+    assert sum(parameter.numel() for parameter in model.parameters()) == count_parameters(LARGE) == 336_226_108
+
+
+def test_initialisation_is_the_papers():
+    weights = huggingface.get_weights(BertForPretraining(BertConfig(500, 1, 256, 4, 512)))
+    for name, weight in weights.items():
+        if weight.ndim == 1:
+            assert (weight == name.endswith("LayerNorm.weight")).all(), name
+        else:  # cutting a normal distribution at two deviations leaves 0.88 of its spread
+            assert weight.abs().max() <= 0.04 and weight.std() == pytest.approx(0.0176, rel=0.12), name
+
+
+@pytest.fixture
+def folder(tmp_path):
+    torch.manual_seed(0)
+    weights = {name: torch.randn_like(x) / 3 for name, x in huggingface.get_weights(BertForPretraining(SMALL)).items()}
+    huggingface.write_model(tmp_path, SMALL, weights)
+    return tmp_path
+
+
+def test_our_folder_gives_our_logits_in_transformers(folder):
+    real = torch.arange(40) < torch.tensor([[40], [1], [17]])
+    inputs = {"input_ids": torch.randint(50, (3, 40)), "attention_mask": real.long()}
+    inputs["token_type_ids"] = (torch.arange(40) >= 9).long().expand(3, 40)
+    assert largest_difference(load(folder), folder, inputs) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"),
+        lambda name: name.removeprefix("bert."),
+        lambda name: name.replace("cls.predictions.bias", "cls.predictions.decoder.bias"),
+    ],
+)
+def test_other_spellings_of_the_names_load_the_same(rename, folder):
+    weights = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
+    save_file({rename(name): value for name, value in weights.items()}, folder / "model.safetensors")
+    torch.testing.assert_close(huggingface.get_weights(load(folder)), weights, atol=0, rtol=0)
+
+
+def test_weights_in_several_files_load_the_same(folder):
+    transformers.BertForPreTraining.from_pretrained(folder).save_pretrained(folder / "parts", max_shard_size="5KB")
+    assert not (folder / "parts/model.safetensors").exists()
+    torch.testing.assert_close(load(folder / "parts").state_dict(), load(folder).state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "roberta"}, "model_type=roberta"),
+        ({"hidden_act": "relu"}, "hidden_act=relu"),
+        ({"num_hidden_layers": 3}, "layer.2.attention.self.query.weight is missing"),
+        ({"vocab_size": 51}, r"has shape \(50, 16\)"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+    ],
+)
+def test_a_model_that_would_compute_something_else_is_refused(change, message, folder):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        load(folder)
+
+
+def test_truncated_weights_and_pickles_are_refused(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match="cut short"):
+        load(folder)
+    path.rename(folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match="is a pickle"):
+        load(folder)
+
+
+def test_a_sequence_does_not_see_its_neighbours(folder):
+    model, ids, lengths = load(folder), np.arange(30), np.array([10, 20])
+    together = model.encoder(Batch.of(ids, lengths, lengths, torch.device("cpu")))
+    alone = model.encoder(Batch.of(ids[10:], lengths[1:], lengths[1:], torch.device("cpu")))
+    torch.testing.assert_close(together[10:], alone)

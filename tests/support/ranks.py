@@ -1,0 +1,94 @@
+"""Runs a function of this file on real ranks, so that many jobs share one start-up.
+
+usage: ranks.py COUNT FUNCTION JSON_ARGUMENTS
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bertforge.cli.arguments import parse_arguments
+from bertforge.cli.config import compose_settings
+from bertforge.model.pretraining import BertForPretraining
+from bertforge.train import pretrain
+from bertforge.train.engine import WEIGHTS, Engine
+from bertforge.train.launch import run_local_ranks
+from bertforge.train.loader import Share, read_share
+from bertforge.train.placement import launched_placement
+from bertforge.train.plan import make_plan
+from bertforge.train.ranks import join_ranks
+from bertforge.train.run_folder import RunFolder
+from bertforge.train.steps import train_step
+
+
+def plan_of(arguments):
+    return make_plan(compose_settings("pretrain", parse_arguments(list(map(str, arguments)))))
+
+
+def allow_fp16():
+    """DeepSpeed refuses fp16 on most CPUs for being slow, but PyTorch computes it, so loss scaling can be tested."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True
+
+
+def jobs(ranks, command_lines):
+    allow_fp16()
+    for arguments in command_lines:
+        plan = plan_of(arguments)
+        pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
+
+
+def _engine(plan, ranks, stage, dtype):
+    torch.manual_seed(0)
+    return Engine(BertForPretraining(plan.config), ranks, plan.settings.optimizer, stage, dtype, clip_norm=0)
+
+
+def bf16_gradients(ranks, arguments, out):
+    """After one step, the first moment is a tenth of the gradient."""
+    plan, gradients = plan_of(arguments), {}
+    whole = read_share(plan.phases[0].shards.train, np.arange(256 * ranks.size), ranks, 10**9)
+    (rows,) = whole.parts
+    for stage in (1, 2, 3):
+        for count in (8, 256):
+            engine = _engine(plan, ranks, stage, torch.bfloat16)
+            parts = [rows.take(indexes) for indexes in np.array_split(np.arange(len(rows)), count)]
+            train_step(engine, Share(parts, whole.masked, whole.pairs, whole.all_lengths), 0.0, ranks)
+            gradients[f"{stage}/{count}"] = engine.gather("exp_avg")
+    if ranks.is_first:
+        torch.save(gradients, out)
+
+
+def infinite_gradient(ranks, arguments, out):
+    """Step 2 of 3 has an infinite loss on the last rank alone."""
+    plan, outcomes = plan_of(arguments), {}
+    share = read_share(plan.phases[0].shards.train, np.arange(8), ranks, 10**9)
+    for stage in (1, 2, 3):
+        for dtype in (torch.float32, torch.bfloat16):
+            engine, steps = _engine(plan, ranks, stage, dtype), []
+            sound = engine.accumulate
+            for factor in (1, float("inf") if ranks.rank == ranks.size - 1 else 1, 1):
+                engine.accumulate = lambda loss, is_last, factor=factor, sound=sound: sound(loss * factor, is_last)
+                norm = train_step(engine, share, 1e-3, ranks).grad_norm
+                steps.append([norm, sum(float(weight.double().sum()) for weight in engine.gather(WEIGHTS).values())])
+            outcomes[f"{stage}/{dtype}"] = steps
+    if ranks.is_first:
+        Path(out).write_text(json.dumps(outcomes))
+
+
+def on_ranks(count, function, *arguments):
+    from support.commands import execute
+
+    execute([sys.executable, __file__, count, function.__name__, json.dumps(arguments, default=str)])
+
+
+if __name__ == "__main__":
+    count, name, arguments = sys.argv[1:]
+    if placement := launched_placement():
+        with join_ranks(placement, "cpu") as ranks:
+            globals()[name](ranks, *json.loads(arguments))
+    else:
+        run_local_ranks([sys.executable, *sys.argv], int(count))

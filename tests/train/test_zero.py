@@ -1,0 +1,126 @@
+"""ZeRO, accumulation and the number of ranks must change nothing."""
+
+import itertools
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from bertforge.train.order import share_out
+from support import ranks
+from support.commands import read_metrics, read_rows
+from support.numerics import relative_error
+from support.peers import padded_inputs, plain_training
+
+CASES = list(itertools.product(["adamw", "lamb"], [1, 2, 3], [100_000, 48]))
+RATES = [0.005, 0.01, *(0.01 * (1 - step / 6) for step in range(2, 6))]
+
+
+@pytest.fixture(scope="module")
+def start(vocab, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start")
+    shutil.copytree(vocab, folder, dirs_exist_ok=True)
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=601, hidden_size=34, num_hidden_layers=2, num_attention_heads=2, intermediate_size=53,
+        max_position_embeddings=97, initializer_range=0.1,
+    )  # fmt: skip
+    transformers.BertForPreTraining(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def job(small_job, start):
+    return [*small_job, f"init={start}", "model.dropout=0", "optimizer.lr=0.01", "warmup=0.33", "wandb.mode=disabled"]
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def runs(request, job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    lines = [
+        [
+            *job,
+            f"optimizer={name}",
+            f"zero={stage}",
+            f"micro_batch_tokens={tokens}",
+            f"out={folder}/{name}{stage}{tokens}",
+        ]
+        for name, stage, tokens in CASES
+    ]
+    ranks.on_ranks(request.param, ranks.jobs, lines)
+    return folder
+
+
+@pytest.mark.parametrize(("optimizer", "stage", "tokens"), CASES)
+def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, start, shards):
+    phase = ranks.plan_of([*job, "out=unused"]).phases[0]
+    batches = [read_rows(shards).take(phase.rows_of(step)) for step in range(1, 7)]
+    peer = transformers.BertForPreTraining.from_pretrained(start).double().eval()
+    losses, norms = plain_training(peer, optimizer, batches, RATES)
+    assert min(norms) > 1, "clipping must be at work"
+
+    run = runs / f"{optimizer}{stage}{tokens}"
+    assert [row["lr"] for row in read_metrics(run)] == pytest.approx(RATES)
+    assert [row["loss"] for row in read_metrics(run)] == pytest.approx(losses, abs=1e-5)
+    assert [row["grad_norm"] for row in read_metrics(run)] == pytest.approx(norms, rel=1e-4)
+    before, expected = load_file(start / "model.safetensors"), peer.state_dict()
+    for name, weight in load_file(run / "model/model.safetensors").items():
+        # Softmax ignores the keys' bias, so its exact gradient is zero and its update is rounding noise.
+        floor = 0.1 if name.endswith("key.bias") else 0.0
+        assert relative_error(weight - before[name], expected[name] - before[name], floor) < 1e-3, name
+    validation = peer(**padded_inputs(read_rows(shards, "validation"))).loss.item()
+    assert read_metrics(run, "val_loss")[-1]["val_loss"] == pytest.approx(validation, abs=1e-5)
+
+
+@pytest.mark.parametrize("rank_count", [1, 2])
+def test_the_number_of_micro_batches_changes_between_those_steps(rank_count, job):
+    phase = ranks.plan_of([*job, "out=unused"]).phases[0]
+    lengths = (phase.shards.train.lengths(phase.rows_of(step)) for step in range(1, 7))
+    assert len({share_out(own, rank_count, 48).shape[1] for own in lengths}) > 1
+
+
+@pytest.mark.parametrize("rank_count", [1, 2])
+def test_in_bf16_256_micro_batches_give_the_gradient_of_8(rank_count, job, tmp_path):
+    ranks.on_ranks(rank_count, ranks.bf16_gradients, [*job, "out=unused"], tmp_path / "gradients")
+    gradients = torch.load(tmp_path / "gradients", weights_only=True)
+    for stage in (1, 2, 3):
+        many, few = (torch.cat([part.flatten() for part in gradients[f"{stage}/{n}"].values()]) for n in (256, 8))
+        print("stage", stage, "error", relative_error(many, few))
+        assert relative_error(many, few) < 0.01
+
+
+def test_a_rank_without_rows_adds_nothing_and_does_not_hang(job, tmp_path):
+    for count in (1, 3):
+        lines = [[*job, "batch_size=2", f"zero={stage}", f"out={tmp_path}/{count}{stage}"] for stage in (1, 2, 3)]
+        ranks.on_ranks(count, ranks.jobs, lines[:count])
+    expected = [row["loss"] for row in read_metrics(tmp_path / "11")]
+    for stage in (1, 2, 3):
+        assert [row["loss"] for row in read_metrics(tmp_path / f"3{stage}")] == pytest.approx(expected, abs=1e-4)
+
+
+def test_16_bit_runs_follow_fp32_and_fp16_skips_steps_until_its_scale_settles(job, tmp_path):
+    cases = [("fp32", 1), *itertools.product(["bf16", "fp16"], [1, 2, 3])]
+    common = [*job, "optimizer=lamb", "optimizer.lr=1e-6", "steps=10", "batch_size=4", "micro_batch_tokens=40"]
+    lines = [[*common, f"precision={kind}", f"zero={stage}", f"out={tmp_path}/{kind}{stage}"] for kind, stage in cases]
+    ranks.on_ranks(2, ranks.jobs, lines)
+    exact = read_metrics(tmp_path / "fp321")
+    for kind, stage in cases[1:]:
+        rows = read_metrics(tmp_path / f"{kind}{stage}")
+        skipped = [row["grad_norm"] is None for row in rows]
+        assert rows[-1]["skipped_steps"] == sum(skipped)
+        assert 0 < sum(skipped) < 6 if kind == "fp16" else not any(skipped)
+        for row, wanted in zip(rows, exact, strict=True):
+            assert row["loss"] == pytest.approx(wanted["loss"], rel=0.01)
+            assert row["grad_norm"] in (None, pytest.approx(wanted["grad_norm"], rel=0.03))
+
+
+def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(job, tmp_path):
+    ranks.on_ranks(2, ranks.infinite_gradient, [*job, "out=unused"], tmp_path / "outcomes")
+    outcomes = json.loads((tmp_path / "outcomes").read_text())
+    assert len(outcomes) == 6
+    for case, (first, skipped, last) in outcomes.items():
+        assert skipped == [None, first[1]], case
+        assert last[0] > 0 and 0 < abs(last[1] - first[1]) < 100, case
