@@ -23,6 +23,7 @@ from bertforge.train.settings import OptimizerSettings
 
 WEIGHTS = "weights"
 MOMENTS = ("exp_avg", "exp_avg_sq")
+FIRST_LOSS_SCALE_POWER = 16
 _BUCKET_ELEMENTS = 50_000_000
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter")
 
@@ -68,7 +69,7 @@ def _deepspeed_config(model: BertForPretraining, stage: int, dtype: torch.dtype,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": clip_norm,
         "bf16": {"enabled": dtype == torch.bfloat16},
-        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 16, "hysteresis": 1},
+        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": FIRST_LOSS_SCALE_POWER, "hysteresis": 1},
         # Hundreds of micro-batches summed in 16 bits would be off by several per cent.
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",

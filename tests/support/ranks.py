@@ -33,6 +33,7 @@ def allow_fp16():
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True
+    sys.modules[Engine.__module__].FIRST_LOSS_SCALE_POWER = 19  # too high for the small test model
 
 
 def jobs(ranks, command_lines):
