@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 READY := .venv/.ready
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint kernel-report cpu-speed gpu-check gpu-wheels
 
 install: $(READY)
 
@@ -20,10 +20,34 @@ demo: $(READY)
 test: $(READY)
 	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
-# mypy cannot follow setup.py's mapping of folders, so it gets the package as a folder of links.
-lint: $(READY)
+# The package as a folder of links: for mypy, which cannot follow setup.py's mapping, and where nothing is installed.
+LINKED := build/linked
+$(LINKED):
+	mkdir -p $@/bertforge
+	for folder in files preprocessing kernels model tasks train cli conf; do ln -s ../../../$$folder $@/bertforge/; done
+	ln -s ../../benchmarks $@/
+
+lint: $(READY) | $(LINKED)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	mkdir -p .venv/typed/bertforge
-	for folder in files preprocessing kernels model tasks train cli; do ln -sfn ../../../$$folder .venv/typed/bertforge/; done
-	cd .venv/typed && ../bin/mypy --config-file ../../pyproject.toml -p bertforge
+	cd $(LINKED) && $(BIN)/mypy --config-file ../../pyproject.toml -p bertforge -p benchmarks
+
+# TRITON=3.6.0 reports on that version instead of the pinned one.
+OTHER_TRITON := $(if $(TRITON),$(CURDIR)/.venv/triton-$(TRITON))
+$(CURDIR)/.venv/triton-%: | $(READY)
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ triton==$*
+
+kernel-report: $(READY) $(OTHER_TRITON)
+	PYTHONPATH=$(OTHER_TRITON) .venv/bin/python -m benchmarks.kernel_report $(ARGS)
+
+cpu-speed: $(READY)
+	.venv/bin/python -m benchmarks.cpu_speed "$(or $(DATA),data/shards)" $(ARGS)
+
+# Uses the Python on PATH if there is no .venv, and installs nothing into it.
+gpu-check: | $(LINKED)
+	PYTHONPATH=$(CURDIR)/$(LINKED):$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH)) \
+	    sh -c '$(PYTHON) -m benchmarks.gpu_packages install; $(PYTHON) -m benchmarks.gpu_check $(ARGS)'
+
+# For a GPU machine with no network: run this elsewhere, and copy build/gpu-wheels along with the checkout.
+gpu-wheels: $(READY)
+	.venv/bin/python -m benchmarks.gpu_packages download $(or $(GPU_PYTHON),3.12)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bertforge.preprocessing.settings import InspectSettings, PreprocessSettings, VocabSettings
 from bertforge.tasks.settings import FillMaskSettings
-from bertforge.train.settings import ExportSettings, PretrainSettings
+from bertforge.train.settings import ExportSettings, MachineSettings, PretrainSettings
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,7 @@ COMMANDS = {
     ),
     "export": Command("turn a checkpoint into a Hugging Face folder", ExportSettings, "bertforge.train.export"),
     "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "bertforge.tasks.fill_mask"),
+    "doctor": Command(
+        "check this machine's GPUs, kernels and links", MachineSettings, "bertforge.train.doctor", starts_ranks=True
+    ),
 }

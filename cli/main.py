@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import importlib
+import io
 import logging
 import os
 import sys
@@ -73,6 +74,8 @@ def _describe(error: UserError | OSError) -> str:
 
 def main() -> int:
     die_with_parent()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be ASCII
     rank = 0
     try:
         placement = launched_placement()

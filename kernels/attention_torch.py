@@ -1,17 +1,37 @@
-"""Attention in plain PyTorch: the path without Triton. It pads each sequence by less than 64 tokens."""
+"""Attention in plain PyTorch. It pads each sequence by less than 64 tokens, for this operation alone."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bertforge.kernels.dropout import dropout as drop
 from bertforge.kernels.sequences import Sequences
+
+# The memory-efficient kernel takes masks and runs on a V100. cuDNN's would build a plan for every new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class _Pad(torch.autograd.Function):
+    """Padding slots get no gradient, so the backward pass is a gather too, where autograd's would be a scatter-add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, token_of_slot: Tensor, slot_of_token: Tensor) -> Tensor:
+        ctx.slot_of_token = slot_of_token
+        return x.index_select(0, token_of_slot)
+
+    @staticmethod
+    def backward(ctx: Any, d_padded: Tensor) -> tuple[Tensor, None, None]:
+        return d_padded.index_select(0, ctx.slot_of_token), None, None
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, filled: Tensor, dropout: float) -> Tensor:
     visible = filled[:, None, None, :]
     if not dropout or q.device.type != "cpu":
-        return F.scaled_dot_product_attention(q, k, v, visible, dropout)
+        with sdpa_kernel(_BACKENDS):
+            return F.scaled_dot_product_attention(q, k, v, visible, dropout)
     # With dropout, PyTorch has no fused attention on a CPU, and its fallback spends most of its time on the mask.
     hidden = torch.zeros_like(visible, dtype=q.dtype).masked_fill_(~visible, float("-inf"))
     scores = ((q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)).add_(hidden)
@@ -21,9 +41,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, filled: Tensor, dropout: float) -> 
 def attention(qkv: Tensor, sequences: Sequences, dropout: float = 0.0) -> Tensor:
     """Self-attention within each sequence: [tokens, 3, heads, head_dim] -> [tokens, heads, head_dim]."""
     padded = sequences.padded
-    groups = qkv.index_select(0, padded.token_of_slot).split([filled.numel() for filled in padded.filled])
+    slots = _Pad.apply(qkv, padded.token_of_slot, padded.slot_of_token)
     outputs = []
-    for group, filled in zip(groups, padded.filled, strict=True):
+    for group, filled in zip(slots.split([filled.numel() for filled in padded.filled]), padded.filled, strict=True):
         q, k, v = (part.transpose(1, 2) for part in group.unflatten(0, filled.shape).unbind(2))
         outputs.append(_attend(q, k, v, filled, dropout).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, padded.slot_of_token)

@@ -6,13 +6,14 @@ matrix products than a single kernel would, but needs no atomics: every address 
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from bertforge.kernels.attention_tiles import Tiles, TileSet, choose_tiles
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.kernels.dropout_triton import keep_scores
 from bertforge.kernels.sequences import Sequences
@@ -44,6 +45,16 @@ def _tile(
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, sum: tl.tensor = None) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, sum, input_precision="ieee")  # or fp32 would be rounded to TF32
+
+
+@triton.jit
+def _store_column_sums(
+    Sums: tl.tensor, tile: tl.tensor, inside: tl.tensor, HIDDEN: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    """Into this program's own row of Sums."""
+    columns = tl.arange(0, tile.shape[1])
+    Sums += tl.program_id(0).to(tl.int64) * (3 * HIDDEN) + tl.program_id(1) * DIM
+    tl.store(Sums + columns, tl.sum(tl.where(inside, tile, 0.0), 0), columns < DIM)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -89,7 +100,7 @@ def _forward(
 @triton.jit(do_not_specialize=_VARYING)
 def _backward_queries(
     QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor,
-    Offsets: tl.tensor,
+    BiasSums: tl.tensor, Offsets: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -127,12 +138,16 @@ def _backward_queries(
             keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=False)
             d_weights = tl.where(keep, d_weights, 0.0)
         d_q = _dot(weights * (d_weights - delta[:, None]), k, d_q)
-    tl.store(DQKV + qkv_start + at, d_q * (SCALE * keep_scale), inside)
+    d_q *= SCALE * keep_scale
+    tl.store(DQKV + qkv_start + at, d_q, inside)
+    if BiasSums is not None:
+        _store_column_sums(BiasSums, d_q, inside, HIDDEN, DIM)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def _backward_keys(
-    QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor, Offsets: tl.tensor,
+    QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor,
+    BiasSums: tl.tensor, Offsets: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -169,58 +184,65 @@ def _backward_keys(
         d_v = _dot(kept, d_out, d_v)
         d_k = _dot(kept * _dot(v, tl.trans(d_out)) - weights * delta[None, :], q, d_k)
     tl.store(DQKV + qkv_start + HIDDEN + at, d_k * (SCALE * keep_scale), inside)
-    tl.store(DQKV + qkv_start + 2 * HIDDEN + at, d_v * keep_scale, inside)
+    d_v *= keep_scale
+    tl.store(DQKV + qkv_start + 2 * HIDDEN + at, d_v, inside)
+    if BiasSums is not None:  # not for dK: softmax ignores the keys' bias, so its gradient is zero
+        _store_column_sums(BiasSums + 2 * HIDDEN, d_v, inside, HIDDEN, DIM)
 
 
-class _Tiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-def _choose_tiles(kernel: Any, qkv: Tensor) -> _Tiles:
-    """Chosen from the compiler's reports, not from timings: no spills, and at most 99 KB of shared memory."""
-    if qkv.element_size() == 4:
-        return _Tiles(32, 64, 8, 1) if kernel is _backward_keys else _Tiles(64, 32, 8, 1)
-    if qkv.shape[-1] > 64:
-        return _Tiles(32, 128, 8, 2) if kernel is _backward_keys else _Tiles(128, 32, 8, 2)
-    return _Tiles(128, 64, 8, 3) if kernel is _forward else _Tiles(64, 64, 4, 3)
-
-
-def _launch(kernel: Any, qkv: Tensor, *tensors: Tensor, sequences: Sequences, draw: DropoutDraw) -> None:
-    tokens, _, heads, dim = qkv.shape
-    tiles = _choose_tiles(kernel, qkv)
-    per_sequence = -(-sequences.longest // (tiles.keys if kernel is _backward_keys else tiles.queries))
-    kernel[len(sequences) * per_sequence, heads](
-        qkv, *tensors, sequences.offsets, tokens, per_sequence, draw.seed, draw.threshold, draw.scale,
-        HIDDEN=heads * dim, DIM=dim, WIDTH=max(16, 1 << (dim - 1).bit_length()), SCALE=dim**-0.5,
-        DROPOUT=draw.threshold > 0, QUERIES=tiles.queries, KEYS=tiles.keys,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+def _launch(
+    kernel: Any, tiles: Tiles, rows: int, *tensors: Tensor | None, sequences: Sequences, draw: DropoutDraw
+) -> None:
+    """A program for each head and each `rows` rows of each sequence. The first tensor is qkv."""
+    tokens, _, heads, dim = cast(Tensor, tensors[0]).shape
+    per_sequence = -(-sequences.longest // rows)
+    if tokens:
+        kernel[len(sequences) * per_sequence, heads](
+            *tensors, sequences.offsets, tokens, per_sequence, draw.seed, draw.threshold, draw.scale,
+            HIDDEN=heads * dim, DIM=dim, WIDTH=max(16, 1 << (dim - 1).bit_length()), SCALE=dim**-0.5,
+            DROPOUT=draw.threshold > 0, QUERIES=tiles.queries, KEYS=tiles.keys,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, sequences: Sequences, draw: DropoutDraw) -> Tensor:
+    def forward(
+        ctx: Any, qkv: Tensor, added_bias: Tensor | None, sequences: Sequences, draw: DropoutDraw, tiles: TileSet
+    ) -> Tensor:
         tokens, _, heads, dim = qkv.shape
         out = qkv.new_empty(tokens, heads, dim)
         log_sums = qkv.new_empty(heads, tokens, dtype=torch.float32)
-        _launch(_forward, qkv, out, log_sums, sequences=sequences, draw=draw)
+        ctx.tiles, ctx.shared = tiles, {"sequences": sequences, "draw": draw}
+        _launch(_forward, tiles.forward, tiles.forward.queries, qkv, out, log_sums, **ctx.shared)
         ctx.save_for_backward(qkv, out, log_sums)
-        ctx.shared = {"sequences": sequences, "draw": draw}
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         qkv, out, log_sums = ctx.saved_tensors
-        d_out = d_out.contiguous()
-        d_qkv, deltas = torch.empty_like(qkv), torch.empty_like(log_sums)
-        _launch(_backward_queries, qkv, out, d_out, d_qkv, log_sums, deltas, **ctx.shared)
-        _launch(_backward_keys, qkv, d_out, d_qkv, log_sums, deltas, **ctx.shared)
-        return d_qkv, None, None
+        _, by_query, by_key = ctx.tiles
+        sequences, hidden = ctx.shared["sequences"], qkv.shape[2] * qkv.shape[3]
+        d_out, d_qkv, deltas = d_out.contiguous(), torch.empty_like(qkv), torch.empty_like(log_sums)
+        # A row for each program's column sums. Zeros, as a program past its sequence's end writes none.
+        programs = len(sequences) * -(-sequences.longest // min(by_query.queries, by_key.keys))
+        sums = qkv.new_zeros(programs, 3 * hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        statistics = (log_sums, deltas, sums)
+        _launch(_backward_queries, by_query, by_query.queries, qkv, out, d_out, d_qkv, *statistics, **ctx.shared)
+        _launch(_backward_keys, by_key, by_key.keys, qkv, d_out, d_qkv, *statistics, **ctx.shared)
+        return d_qkv, None if sums is None else sums.sum(0).to(qkv.dtype), None, None, None
 
 
-def attention(qkv: Tensor, sequences: Sequences, dropout: float = 0.0) -> Tensor:
-    """Self-attention within each sequence: [tokens, 3, heads, head_dim] -> [tokens, heads, head_dim]."""
-    return _Attention.apply(qkv.contiguous(), sequences, DropoutDraw.new(dropout))
+def attention(
+    qkv: Tensor,
+    sequences: Sequences,
+    dropout: float = 0.0,
+    added_bias: Tensor | None = None,
+    tiles: TileSet | None = None,
+) -> Tensor:
+    """Self-attention within each sequence: [tokens, 3, heads, head_dim] -> [tokens, heads, head_dim].
+
+    `added_bias` is a bias that is already in qkv. It gets its gradient here, which saves a pass over qkv's.
+    """
+    tiles = tiles or choose_tiles(qkv.shape[-1], qkv.element_size())
+    return _Attention.apply(qkv.contiguous(), added_bias, sequences, DropoutDraw.new(dropout), tiles)

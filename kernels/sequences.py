@@ -13,7 +13,7 @@ _GROUP_WIDTH = 64
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     """Copies from pinned memory, so that the host does not wait for the device's queue."""
     tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from bertforge.kernels.self_check import Workload
+
 
 @dataclass(frozen=True)
 class BertConfig:
@@ -18,5 +22,10 @@ class BertConfig:
     pad_id: int = 0
 
     @property
-    def head_dim(self) -> int:
-        return self.hidden // self.heads
+    def padded_vocab_size(self) -> int:
+        """Tensor cores need aligned rows. The padding exists only inside the model, and is never stored."""
+        return -(-self.vocab_size // 64) * 64
+
+    def workload(self, dtype: torch.dtype) -> Workload:
+        dropout = max(self.dropout, self.attention_dropout)
+        return Workload(self.hidden, self.heads, self.intermediate, self.padded_vocab_size, dropout, dtype)

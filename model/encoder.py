@@ -6,9 +6,10 @@ Every parameter is used only by the module that owns it, because ZeRO-3 gathers 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from bertforge.kernels.backend import Kernels
 from bertforge.kernels.dropout import dropout
+from bertforge.kernels.interface import Kernels
 from bertforge.kernels.sequences import Sequences
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
@@ -16,20 +17,49 @@ from bertforge.model.config import BertConfig
 INITIAL_DEVIATION = 0.02
 
 
-def initial_weight(rows: int, columns: int) -> nn.Parameter:
+def initial_weight(rows: int, columns: int, padding_rows: int = 0) -> nn.Parameter:
     """A normal distribution cut off at two deviations, as in Google's code."""
     limit = 2 * INITIAL_DEVIATION
-    return nn.Parameter(nn.init.trunc_normal_(torch.empty(rows, columns), std=INITIAL_DEVIATION, a=-limit, b=limit))
+    weight = torch.zeros(rows + padding_rows, columns)
+    nn.init.trunc_normal_(weight[:rows], std=INITIAL_DEVIATION, a=-limit, b=limit)
+    return nn.Parameter(weight)
 
 
-class Dense(nn.Module):
+class Affine(nn.Module):
+    """The parameters of a dense layer."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = initial_weight(outputs, inputs)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
+
+class Dense(Affine):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+
+class SelfAttention(Affine):
+    """Q, K and V in one product, then attention. Returns that and the residual to go with it."""
+
+    def __init__(self, config: BertConfig, kernels: Kernels) -> None:
+        super().__init__(config.hidden, 3 * config.hidden)
+        self.config, self.kernels = config, kernels
+
+    def forward(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        rate = self.config.attention_dropout if self.training else 0.0
+        return self.kernels.attend(x, self.weight, self.bias, sequences, self.config.heads, rate)
+
+
+class Expand(Affine):
+    """GELU(Dense(x)). Returns that and the residual to go with it."""
+
+    def __init__(self, inputs: int, outputs: int, kernels: Kernels) -> None:
+        super().__init__(inputs, outputs)
+        self.kernels = kernels
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.kernels.expand(x, self.weight, self.bias)
 
 
 class Norm(nn.Module):
@@ -43,60 +73,48 @@ class Norm(nn.Module):
         return self.kernels.layer_norm(x, self.scale, self.shift, self.eps)
 
 
-class ProjectAddNorm(nn.Module):
-    """LayerNorm(dropout(Dense(x)) + residual), with all but the matrix product in one kernel."""
+class ProjectAddNorm(Affine):
+    """LayerNorm(dropout(Dense(x)) + residual)"""
 
     def __init__(self, inputs: int, config: BertConfig, kernels: Kernels) -> None:
-        super().__init__()
+        super().__init__(inputs, config.hidden)
         self.config, self.kernels = config, kernels
-        self.weight = initial_weight(config.hidden, inputs)
-        self.bias = nn.Parameter(torch.zeros(config.hidden))
         self.scale = nn.Parameter(torch.ones(config.hidden))
         self.shift = nn.Parameter(torch.zeros(config.hidden))
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        rate = self.config.dropout if self.training else 0.0
-        projected = F.linear(x, self.weight)
-        return self.kernels.layer_norm(
-            projected, self.scale, self.shift, self.config.norm_eps, self.bias, rate, residual
-        )
+        rate, eps = self.config.dropout if self.training else 0.0, self.config.norm_eps
+        return self.kernels.project_add_norm(x, self.weight, self.bias, rate, residual, self.scale, self.shift, eps)
 
 
 class Embeddings(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels) -> None:
         super().__init__()
         self.config = config
-        self.tokens = initial_weight(config.vocab_size, config.hidden)
+        self.tokens = initial_weight(config.vocab_size, config.hidden, config.padded_vocab_size - config.vocab_size)
         self.positions = initial_weight(config.max_positions, config.hidden)
         self.segments = initial_weight(config.segments, config.hidden)
         self.norm = Norm(config, kernels)
 
     def forward(self, batch: Batch) -> Tensor:
-        # A product, not a look-up: the look-up's backward pass adds thousands of rows into each segment's, which on a
-        # GPU is serial and on a CPU is done in bf16.
-        segments = (batch.segments[:, None] == torch.arange(self.config.segments, device=batch.ids.device)).to(
-            self.segments.dtype
-        )
-        x = F.embedding(batch.ids, self.tokens) + F.embedding(batch.positions, self.positions)
-        return dropout(
-            self.norm(torch.addmm(x, segments, self.segments)), self.config.dropout if self.training else 0.0
-        )
+        # A product, not a look-up, whose backward pass would add thousands of rows one by one into each segment's.
+        one_hot = batch.segments[:, None] == torch.arange(self.config.segments, device=batch.ids.device)
+        x = F.embedding(batch.ids, self.tokens) + one_hot.to(self.segments.dtype) @ self.segments
+        x = self.norm(x + F.embedding(batch.positions, self.positions))
+        return dropout(x, self.config.dropout if self.training else 0.0)
 
 
 class Layer(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.config, self.kernels = config, kernels
-        self.qkv = Dense(config.hidden, 3 * config.hidden)
+        self.attention = SelfAttention(config, kernels)
         self.attention_out = ProjectAddNorm(config.hidden, config, kernels)
-        self.expand = Dense(config.hidden, config.intermediate)
+        self.expand = Expand(config.hidden, config.intermediate, kernels)
         self.contract = ProjectAddNorm(config.intermediate, config, kernels)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (3, self.config.heads, self.config.head_dim))
-        attended = self.kernels.attention(qkv, sequences, self.config.attention_dropout if self.training else 0.0)
-        x = self.attention_out(attended.flatten(1), residual=x)
-        return self.contract(F.gelu(self.expand(x)), residual=x)
+        x = self.attention_out(*self.attention(x, sequences))
+        return self.contract(*self.expand(x))
 
 
 class Encoder(nn.Module):
@@ -104,10 +122,15 @@ class Encoder(nn.Module):
         super().__init__()
         self.embeddings = Embeddings(config, kernels)
         self.layers = nn.ModuleList(Layer(config, kernels) for _ in range(config.layers))
+        self.recompute = False  # keep only each layer's input, and run the layer again in the backward pass
 
     def forward(self, batch: Batch) -> Tensor:
         """[tokens, hidden]"""
         x = self.embeddings(batch)
         for layer in self.layers:
-            x = layer(x, batch.sequences)
+            if self.recompute and self.training:
+                # Reentrant, because the other kind keeps weights whose memory ZeRO-3 has meanwhile released.
+                x = checkpoint(layer, x, batch.sequences, use_reentrant=True)
+            else:
+                x = layer(x, batch.sequences)
         return x

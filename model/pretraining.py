@@ -4,35 +4,51 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bertforge.kernels.backend import TORCH, Kernels
+from bertforge.kernels.interface import IGNORED, Kernels
+from bertforge.kernels.torch_set import TORCH
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
-from bertforge.model.encoder import Dense, Encoder, Norm
+from bertforge.model.encoder import Dense, Encoder, Expand, Norm
 
 
 class MaskedTokenHead(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels, token_embeddings: nn.Parameter) -> None:
         super().__init__()
-        self.transform = Dense(config.hidden, config.hidden)
+        self.transform = Expand(config.hidden, config.hidden, kernels)
         self.norm = Norm(config, kernels)
         self.decoder = token_embeddings
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(self.norm(F.gelu(self.transform(x))), self.decoder, self.bias)
+        # The padding's logits are minus infinity: it is never predicted, and gets no gradient.
+        bias = F.pad(self.bias, (0, len(self.decoder) - len(self.bias)), value=float("-inf"))
+        return F.linear(self.norm(self.transform(x)[0]), self.decoder, bias)
 
 
 class BertForPretraining(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels = TORCH) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.kernels = config, kernels
         self.encoder = Encoder(config, kernels)
         self.pooler = Dense(config.hidden, config.hidden)
         self.masked_token = MaskedTokenHead(config, kernels, self.encoder.embeddings.tokens)
         self.next_sentence = Dense(config.hidden, 2)
 
     def forward(self, batch: Batch, masked: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits: [masked, vocabulary] for the tokens at `masked` on the flat axis, and [sequences, 2] for pairs."""
+        """Logits: [masked, padded vocabulary] for the tokens at `masked` on the flat axis, and [sequences, 2]."""
         x = self.encoder(batch)
         pooled = torch.tanh(self.pooler(x.index_select(0, batch.sequences.offsets[:-1])))
         return self.masked_token(x.index_select(0, masked)), self.next_sentence(pooled)
+
+
+def loss_sums(
+    kernels: Kernels, logits: tuple[Tensor, Tensor], masked_ids: Tensor, pair_labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """(summed losses, correct predictions), each [2]: for the masked tokens and for the pairs.
+
+    Sums, not means, so that any division of a batch adds up to the same result.
+    """
+    token_losses, best_tokens = kernels.cross_entropy(logits[0], masked_ids)
+    pair_loss = F.cross_entropy(logits[1].float(), pair_labels, ignore_index=IGNORED, reduction="sum")
+    correct = (best_tokens == masked_ids).sum(), (logits[1].argmax(1) == pair_labels).sum()
+    return torch.stack([token_losses.sum(), pair_loss]), torch.stack(correct)

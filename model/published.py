@@ -32,7 +32,7 @@ class PublishedTensor:
 
 
 def published_tensors(config: BertConfig) -> list[PublishedTensor]:
-    """Covers every parameter once. The decoder is tied to the token embeddings, and is not stored."""
+    """Covers every parameter once, but for the vocabulary's padding. The tied decoder is not stored."""
     hidden = config.hidden
     table: list[PublishedTensor] = []
 
@@ -56,7 +56,7 @@ def published_tensors(config: BertConfig) -> list[PublishedTensor]:
     for layer in range(config.layers):
         theirs, ours = f"bert.encoder.layer.{layer}", f"encoder.layers.{layer}"
         for part, role in enumerate(("query", "key", "value")):
-            dense(f"{theirs}.attention.self.{role}", f"{ours}.qkv", hidden, hidden, part)
+            dense(f"{theirs}.attention.self.{role}", f"{ours}.attention", hidden, hidden, part)
         dense(f"{theirs}.attention.output.dense", f"{ours}.attention_out", hidden, hidden)
         norm(f"{theirs}.attention.output", f"{ours}.attention_out")
         dense(f"{theirs}.intermediate.dense", f"{ours}.expand", config.intermediate, hidden)

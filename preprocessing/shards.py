@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import mmap
 import zlib
-from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 BATCH_ROWS = 1024
-_MOST_MAPPED_FILES = 128  # each holds a descriptor, of which a process may have 1,024
+_CACHED_BATCHES = 8
+_BAD_CHECKSUM = "the shard does not match its checksum"
 
 
 def schema(tokenizer: Tokenizer) -> pa.Schema:
@@ -99,14 +101,19 @@ def _damaged(path: Path, cause: str) -> UserError:
 
 
 class Split:
-    """The rows of all a split's shards as one sequence, memory-mapped."""
+    """The rows of all a split's shards as one sequence.
+
+    Rows are read a whole record batch at a time: through a memory map, a cluster file system would fetch them by pages.
+    """
 
     def __init__(self, folder: Path, entries: list[ShardEntry], row_schema: pa.Schema) -> None:
         self.entries, self._folder, self._schema = entries, folder, row_schema
-        self._batches = [(entry.file, batch[1:]) for entry in entries for batch in entry.batches]
+        self._batches = [
+            (path, batch[1:]) for entry in entries for path in [folder / entry.file] for batch in entry.batches
+        ]
         self._row_offsets = offsets_of(np.array([batch[0] for entry in entries for batch in entry.batches]))
-        self._verified = np.zeros(len(self._batches), bool)
-        self._maps: OrderedDict[str, pa.Buffer] = OrderedDict()
+        self._batch = lru_cache(_CACHED_BATCHES)(self._read_batch)  # small steps come back to the same ones
+        self._lengths = lru_cache(_CACHED_BATCHES)(self._read_lengths)
         self.tokens = sum(entry.tokens for entry in entries)
 
     def __len__(self) -> int:
@@ -120,53 +127,45 @@ class Split:
                 raise _damaged(path, "the manifest lists this shard, but it is missing")
             if path.stat().st_size != entry.bytes:
                 raise _damaged(path, f"the shard has {path.stat().st_size:,} bytes, not {entry.bytes:,}")
-            if whole and hashlib.sha256(self._mapped(entry.file)).hexdigest() != entry.sha256:
-                raise _damaged(path, "the shard does not match its checksum")
+            if whole and hashlib.sha256(path.read_bytes()).hexdigest() != entry.sha256:
+                raise _damaged(path, _BAD_CHECKSUM)
 
-    def _mapped(self, file: str) -> pa.Buffer:
-        if file not in self._maps:
-            if len(self._maps) == _MOST_MAPPED_FILES:
-                self._maps.popitem(last=False)
-            with pa.memory_map(str(self._folder / file)) as mapped:
-                self._maps[file] = mapped.read_buffer()
-        return self._maps[file]
+    def _read_batch(self, index: int) -> pa.RecordBatch:
+        path, (offset, size, checksum) = self._batches[index]
+        with pa.OSFile(str(path)) as file:
+            content = file.read_at(size, offset)
+        if zlib.crc32(content) != checksum:
+            raise _damaged(path, _BAD_CHECKSUM)
+        return pa.ipc.read_record_batch(pa.py_buffer(content), self._schema)
 
-    def _batch(self, index: int, verify: bool) -> pa.RecordBatch:
-        file, (offset, size, checksum) = self._batches[index]
-        try:
-            content = self._mapped(file).slice(offset, size)
-            if verify and not self._verified[index]:
-                if zlib.crc32(content) != checksum:
-                    raise _damaged(self._folder / file, "the shard does not match its checksum")
-                self._verified[index] = True
-            batch = pa.ipc.read_record_batch(content, self._schema)
+    def _read_lengths(self, index: int) -> np.ndarray:
+        """Touches only the batch's first pages, and so cannot check its checksum. The rank that takes the rows does."""
+        path, (offset, size, _) = self._batches[index]
+        with suppress(pa.ArrowException, OSError, EOFError, ValueError), path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapped.madvise(mmap.MADV_RANDOM)
+            batch = pa.ipc.read_record_batch(pa.py_buffer(mapped)[offset : offset + size], self._schema)
             batch.validate()
-        except (pa.ArrowException, OSError, EOFError, IndexError) as error:
-            raise _damaged(self._folder / file, f"the shard cannot be read ({error})") from None
-        return batch
+            lengths = np.diff(batch["input_ids"].offsets.to_numpy())
+            if len(lengths) == self._row_offsets[index + 1] - self._row_offsets[index] and lengths.min() > 0:
+                return lengths
+        return np.diff(self._batch(index)["input_ids"].offsets.to_numpy())  # which names the damage, if it is that
 
-    def _holding(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._row_offsets, rows, side="right") - 1
+    def _locate(self, rows: np.ndarray) -> tuple[list[int], np.ndarray]:
+        """The record batches that hold the rows, and the rows' places when those are put end to end."""
+        holders = np.searchsorted(self._row_offsets, rows, side="right") - 1
+        needed, which = np.unique(holders, return_inverse=True)
+        first_rows = offsets_of(self._row_offsets[needed + 1] - self._row_offsets[needed])
+        return needed.tolist(), first_rows[which] + rows - self._row_offsets[holders]
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         """The rows' token counts. Reads a hundredth of their bytes, so a rank can afford it for a whole batch."""
-        holders = self._holding(rows)
-        lengths = np.empty(len(rows), np.int64)
-        for index in np.unique(holders):
-            found = np.diff(self._batch(index, verify=False)["input_ids"].offsets.to_numpy())
-            if len(found) != self._row_offsets[index + 1] - self._row_offsets[index] or found.min() < 1:
-                self._batch(index, verify=True)  # it is damaged, and this says so
-            own = holders == index
-            lengths[own] = found[rows[own] - self._row_offsets[index]]
-        return lengths
+        needed, places = self._locate(rows)
+        return np.concatenate([self._lengths(index) for index in needed], dtype=np.int64)[places]
 
     def take(self, rows: np.ndarray) -> pa.Table:
-        """The given rows. Each record batch is checked against its checksum when it is first read."""
-        holders = self._holding(rows)
-        needed, which = np.unique(holders, return_inverse=True)
-        batches = [self._batch(index, verify=True) for index in needed]
-        first_rows = offsets_of(np.array([len(batch) for batch in batches]))
-        return pa.Table.from_batches(batches, self._schema).take(first_rows[which] + rows - self._row_offsets[holders])
+        needed, places = self._locate(rows)
+        return pa.Table.from_batches(map(self._batch, needed), self._schema).take(places)
 
 
 class ShardSet:

@@ -56,7 +56,7 @@ def run(settings: FillMaskSettings) -> None:
         raise UserError(f"{source} has no masked-LM head. Use a pretrained model, not a fine-tuned one.")
 
     device = claim_device(device_type(settings.device), 0)
-    kernels = select_kernels(settings.kernels, device, torch.float32, config.hidden, config.head_dim)
+    kernels = select_kernels(settings.kernels, config.workload(torch.float32), device)
     model = BertForPretraining(config, kernels)
     huggingface.set_weights(model, weights)
     model.to(device).eval()

@@ -28,7 +28,7 @@ _BUCKET_ELEMENTS = 50_000_000
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
-def _import_deepspeed(device: torch.device) -> Any:
+def import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
     with contextlib.redirect_stdout(io.StringIO()):
         import deepspeed
@@ -93,10 +93,10 @@ class Engine:
         clip_norm: float,
         has_pairs: bool = True,
     ) -> None:
-        deepspeed = _import_deepspeed(ranks.device)
+        deepspeed = import_deepspeed(ranks.device)
         if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError(f"precision=fp16 cannot run on this {ranks.device.type}. Use precision=fp32.")
-        self._ranks = ranks
+        self._ranks, self.kernels = ranks, model.kernels
         self._tensors = published_tensors(model.config)
         self._optimizer = _make_optimizer(model, optimizer, has_pairs)
         config = _deepspeed_config(model, stage, dtype, clip_norm)

@@ -1,6 +1,9 @@
 """Fitting a run to its device: the precision, the micro-batch's size, and the peak rate that MFU is a share of."""
 
+import ctypes
+import platform
 import time
+from dataclasses import dataclass
 
 import psutil
 import torch
@@ -28,21 +31,36 @@ def choose_precision(choice: str, device: torch.device) -> str:
     return ("bf16" if has_bf16 else "fp16") if choice == "auto" else choice
 
 
-def activation_bytes(
-    config: BertConfig, seq_len: int, mask_rate: float, width: int, kernels: str, device: str
-) -> float:
-    """An estimate of the memory that a token of a micro-batch takes, for numbers `width` bytes wide."""
+@dataclass(frozen=True)
+class StepKind:
+    """How a step is computed, as far as its memory depends on it."""
+
+    device: str
+    dtype: torch.dtype
+    kernels: str
+    recompute: bool
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so on a CPU every step would fault its tensors in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def activation_bytes(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind) -> float:
+    """An estimate of the memory that a token of a micro-batch takes."""
     per_layer = 8 * config.hidden + 2 * config.intermediate
-    if kernels == "torch":
+    if kind.kernels == "torch":
         per_layer += 5 * config.hidden  # dropout masks, and attention's padded copies
-        per_layer += 3 * config.heads * seq_len if device == "cpu" else 0  # there, the scores are stored too
-    logits = mask_rate * config.vocab_size * (width + 3 * 4)  # in fp32: a copy, its log-softmax and their gradient
-    return (config.layers + 1) * per_layer * width + logits
+        per_layer += 3 * config.heads * seq_len if kind.device == "cpu" else 0  # there, the scores are stored too
+    saved = config.layers * config.hidden + per_layer if kind.recompute else config.layers * per_layer
+    # One layer's worth again for the gradients in flight, and the logits with theirs.
+    return (saved + per_layer + 2 * mask_rate * config.vocab_size) * kind.dtype.itemsize
 
 
-def micro_batch_tokens(
-    config: BertConfig, seq_len: int, mask_rate: float, dtype: torch.dtype, kernels: str, ranks: Ranks
-) -> int:
+def micro_batch_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind, ranks: Ranks) -> int:
     """From the device's whole memory rather than what is free, so that a resume divides its batches the same way."""
     device = ranks.device
     if device.type == "cuda":
@@ -50,8 +68,8 @@ def micro_batch_tokens(
     else:
         memory = psutil.virtual_memory().total // ranks.local_size
     # Weights and gradients, fp32 sums of gradients; and shared out, the fp32 weights, two moments and an update.
-    state = count_parameters(config) * (2 * dtype.itemsize + 4 + 16 / ranks.size)
-    per_token = activation_bytes(config, seq_len, mask_rate, dtype.itemsize, kernels, device.type)
+    state = count_parameters(config) * (2 * kind.dtype.itemsize + 4 + 16 / ranks.size)
+    per_token = activation_bytes(config, seq_len, mask_rate, kind)
     fitting = int((_USABLE_MEMORY * memory - state) / per_token) // 512 * 512
     tokens = torch.tensor(max(seq_len, min(fitting, _MOST_TOKENS[device.type])), device=device)
     torch.distributed.all_reduce(tokens, torch.distributed.ReduceOp.MIN)

@@ -1,4 +1,4 @@
-"""`nproc=N`: local ranks as child processes, which end together and never outlive the command."""
+"""Starting a command's ranks. Local ones are child processes, which end together and never outlive the command."""
 
 import os
 import signal
@@ -6,10 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 from bertforge.files.errors import UserError
 from bertforge.files.processes import PARENT_VARIABLE, usable_cores
-from bertforge.train.placement import RENDEZVOUS_VARIABLE
+from bertforge.kernels.devices import device_type
+from bertforge.train.placement import RENDEZVOUS_VARIABLE, Placement, launched_placement
+from bertforge.train.ranks import Ranks, join_ranks
 
 
 def _wait_for_all(ranks: list[subprocess.Popen]) -> None:
@@ -49,3 +55,23 @@ def run_local_ranks(command: list[str], count: int) -> None:
                 process.kill()
             for process in ranks:
                 process.wait()
+
+
+@contextmanager
+def own_ranks(device_choice: str, nproc: int | None, command: list[str]) -> Iterator[Ranks | None]:
+    """The ranks that this process is one of; or None, once copies of `command` have done the work as local ranks."""
+    # Triton's default is in the home folder, where ranks on several nodes hang on each other's locks.
+    os.environ.setdefault("TRITON_CACHE_DIR", f"{tempfile.gettempdir()}/bertforge-triton-{os.getuid()}")
+    device, placement = device_type(device_choice), launched_placement()
+    if placement is None:
+        count = nproc or (torch.cuda.device_count() if device == "cuda" else 1)
+        if device == "cuda" and count > torch.cuda.device_count():
+            raise UserError(f"nproc={count}, but there are only {torch.cuda.device_count()} GPUs. Lower nproc.")
+        if count > 1:
+            run_local_ranks(command, count)
+            yield None
+            return
+    elif nproc not in (None, placement.local_size, placement.size):
+        raise UserError(f"nproc={nproc}, but the launcher started {placement.size} ranks. Leave nproc out.")
+    with join_ranks(placement or Placement(), device) as ranks:
+        yield ranks

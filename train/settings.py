@@ -1,4 +1,4 @@
-"""The keys of `pretrain` and `export`. Those without a default here get theirs from the groups in conf/."""
+"""The keys of `pretrain`, `export` and `doctor`. The groups in conf/ give the defaults that are missing here."""
 
 from dataclasses import dataclass, field
 
@@ -55,7 +55,16 @@ class WandbSettings:
 
 
 @dataclass
-class PretrainSettings:
+class MachineSettings:
+    device: str = key("auto", "auto takes GPUs if there are any", choices=("auto", "cuda", "cpu"))
+    nproc: int | None = key(None, "local ranks to start; null is one per GPU, or one on a CPU", least=1, most=256)
+    precision: str = key(
+        "auto", "auto is bf16, fp16 before A100, fp32 on a CPU", choices=("auto", "bf16", "fp16", "fp32")
+    )
+
+
+@dataclass
+class PretrainSettings(MachineSettings):
     data: str = key(REQUIRED, "a folder written by `bertforge preprocess`")
     out: str = key(REQUIRED, "the run's folder; the same command on the same out resumes")
     init: str | None = key(None, "start from this run, checkpoint, Hugging Face folder or Hub name")
@@ -68,16 +77,16 @@ class PretrainSettings:
     clip_norm: float = key(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
     phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
     seed: int = key(0, "fixes the initial weights, the order of rows and dropout", least=0, most=2**63 - 1)
-    device: str = key("auto", "auto takes GPUs if there are any", choices=("auto", "cuda", "cpu"))
-    nproc: int | None = key(None, "local ranks to start; null is one per GPU, or one on a CPU", least=1, most=256)
     zero: int = key(1, "ZeRO stage", choices=(1, 2, 3))
-    precision: str = key(
-        "auto", "auto is bf16, fp16 before A100, fp32 on a CPU", choices=("auto", "bf16", "fp16", "fp32")
-    )
     kernels: str = key("auto", "auto is Triton on a GPU and PyTorch on a CPU", choices=("auto", "triton", "torch"))
+    kernel_fallback: bool | None = key(
+        None, "if Triton fails its check, kernels=auto goes on with PyTorch; null is true on one node only"
+    )
+    activation_checkpointing: bool = key(False, "run each layer twice, to save most of the activations' memory")
     micro_batch_tokens: int | None = key(None, "most tokens in a forward pass; null sizes it to the card", least=1)
     peak_tflops: float | None = key(None, "one device's peak, for MFU; null looks it up or measures it", least=1e-6)
     log_every: int = key(10, "steps between rows of metrics", least=1)
+    profile_steps: int = key(0, "write a torch.profiler trace of this many steps to out/trace.json", least=0)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from bertforge.kernels.sequences import to_device
+from bertforge.model.pretraining import loss_sums
 from bertforge.preprocessing.shards import Split
 from bertforge.train.engine import Engine
 from bertforge.train.loader import Share, read_shares, to_micro_batch
-from bertforge.train.objective import loss_sums, to_metrics
 from bertforge.train.ranks import Ranks
 
 _VALIDATION_ROWS = 16384  # read at a time
@@ -28,6 +29,20 @@ def _counts(share: Share, ranks: Ranks) -> Tensor:
     return ranks.sum(to_device(np.array([share.masked, share.pairs]), ranks.device))
 
 
+def _loss_sums(engine: Engine, rows: pa.Table, device: torch.device) -> tuple[Tensor, Tensor]:
+    micro = to_micro_batch(rows, device)
+    return loss_sums(engine.kernels, engine.model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
+
+
+def _to_metrics(losses: Tensor, correct: Tensor, counts: Tensor) -> dict[str, float | None]:
+    """Means over `counts` (masked tokens, pairs). With none, the loss is zero and the accuracy unknown."""
+    metrics: dict[str, float | None] = {"loss": float((losses / counts.clamp(min=1)).sum())}
+    for name, loss, hits, count in zip(("mlm", "nsp"), losses.tolist(), correct.tolist(), counts.tolist(), strict=True):
+        metrics[f"{name}_loss"] = loss / max(count, 1)
+        metrics[f"{name}_accuracy"] = hits / count if count else None
+    return metrics
+
+
 def train_step(engine: Engine, share: Share, lr: float, ranks: Ranks) -> StepResult:
     counts = _counts(share, ranks)
     # Divide by the whole batch's counts: a mean of micro-batch means would overweight short ones.
@@ -35,12 +50,12 @@ def train_step(engine: Engine, share: Share, lr: float, ranks: Ranks) -> StepRes
     sums = torch.zeros(2, 2, dtype=torch.float64, device=ranks.device)
     engine.model.train()
     for index, rows in enumerate(share.parts, 1):
-        losses, correct = loss_sums(engine.model, to_micro_batch(rows, ranks.device))
+        losses, correct = _loss_sums(engine, rows, ranks.device)
         engine.accumulate((losses * weights).sum(), is_last=index == len(share.parts))
         sums += torch.stack([losses.detach(), correct])
     grad_norm = engine.update(lr)
     losses, correct = ranks.sum(sums).cpu()
-    return StepResult(to_metrics(losses, correct, counts.cpu()), grad_norm, int(counts[0]))
+    return StepResult(_to_metrics(losses, correct, counts.cpu()), grad_norm, int(counts[0]))
 
 
 @torch.no_grad()
@@ -53,6 +68,6 @@ def validate(engine: Engine, split: Split, most_tokens: int, ranks: Ranks) -> di
     for share in read_shares(split, batches, ranks, most_tokens):
         counts += _counts(share, ranks)
         for rows in share.parts:
-            sums += torch.stack(loss_sums(engine.model, to_micro_batch(rows, ranks.device)))
+            sums += torch.stack(_loss_sums(engine, rows, ranks.device))
     losses, correct = ranks.sum(sums).cpu()
-    return to_metrics(losses, correct, counts.cpu())
+    return _to_metrics(losses, correct, counts.cpu())

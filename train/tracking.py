@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import math
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from tqdm import tqdm
 
 from bertforge.train.plan import Plan
 from bertforge.train.run_folder import RunFolder
+from bertforge.train.speed import tracing
 from bertforge.train.wandb_run import open_wandb
 
 log = logging.getLogger(__name__)
@@ -38,9 +40,13 @@ class Tracker:
         in_log: dict[str, Any] = {"file": _LogLines(), "mininterval": _SECONDS_BETWEEN_LOG_LINES, "ascii": True}
         style = {"dynamic_ncols": True} if sys.stderr.isatty() else in_log
         self._bar = tqdm(total=plan.last_step, initial=step, unit="step", miniters=1, smoothing=0.1, **style)
+        self._open = ExitStack()
+        self._profiler = self._open.enter_context(tracing(plan.settings.profile_steps, folder.path / "trace.json"))
 
     def count_step(self) -> None:
         self._bar.update()
+        if self._profiler:
+            self._profiler.step()
 
     def _record(self, row: dict[str, Any]) -> None:
         row = {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
@@ -61,6 +67,7 @@ class Tracker:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._open.close()
         self._bar.close()
         if self._wandb:
             self._wandb.finish(exit_code=int(failure is not None))

@@ -1,7 +1,6 @@
 """The pretraining loop of one rank."""
 
 import logging
-import time
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,8 @@ from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
 from bertforge.train.loader import read_shares
 from bertforge.train.plan import Phase, Plan
 from bertforge.train.ranks import Ranks
+from bertforge.train.run_folder import RunFolder
+from bertforge.train.speed import SpeedMeter
 from bertforge.train.steps import train_step, validate
 from bertforge.train.tracking import Tracker
 
@@ -34,7 +35,11 @@ class Trainer:
         settings, config = plan.settings, plan.config
         self._precision = hardware.choose_precision(settings.precision, ranks.device)
         self._dtype = hardware.DTYPES[self._precision]
-        self._kernels = select_kernels(settings.kernels, ranks.device, self._dtype, config.hidden, config.head_dim)
+        may_fall_back = ranks.size == ranks.local_size if settings.kernel_fallback is None else settings.kernel_fallback
+        work = config.workload(self._dtype)
+        self._kernels = select_kernels(settings.kernels, work, ranks.device, may_fall_back, ranks.first_problem)
+        if ranks.device.type == "cpu":
+            hardware.keep_freed_memory()
         self._peak_tflops = settings.peak_tflops or hardware.peak_tflops(ranks.device, self._dtype)
 
         source = ModelSource(str(checkpoint), "checkpoint") if checkpoint else plan.init
@@ -43,6 +48,7 @@ class Trainer:
             log.warning("%s lacks these tensors, which start afresh: %s", source, ", ".join(missing))
         torch.manual_seed(settings.seed)
         model = BertForPretraining(config, self._kernels)
+        model.encoder.recompute = settings.activation_checkpointing
         huggingface.set_weights(model, weights)
         self._engine = Engine(
             model, ranks, settings.optimizer, settings.zero, self._dtype, settings.clip_norm, plan.has_pairs
@@ -69,14 +75,10 @@ class Trainer:
         }
 
     def _micro_batch_tokens(self, phase: Phase) -> int:
-        shards = phase.shards
-        return self._plan.settings.micro_batch_tokens or hardware.micro_batch_tokens(
-            self._plan.config,
-            shards.seq_len,
-            shards.settings["mask_rate"],
-            self._dtype,
-            self._kernels.name,
-            self._ranks,
+        settings, shards, ranks = self._plan.settings, phase.shards, self._ranks
+        kind = hardware.StepKind(ranks.device.type, self._dtype, self._kernels.name, settings.activation_checkpointing)
+        return settings.micro_batch_tokens or hardware.micro_batch_tokens(
+            self._plan.config, shards.seq_len, shards.settings["mask_rate"], kind, ranks
         )
 
     def _count_skip(self, skipped: bool) -> None:
@@ -107,30 +109,18 @@ class Trainer:
         def due(every: int) -> bool:
             return self.step == phase.last_step or (every > 0 and self.step % every == 0)
 
-        tokens = flops = seconds = 0.0
-        started = time.perf_counter()
-        for share in read_shares(shards.train, batches, ranks, most_tokens):
+        speed = SpeedMeter(self._plan.config, ranks.size * self._peak_tflops * 1e12)
+        for share in speed.timed(read_shares(shards.train, batches, ranks, most_tokens)):
             self.step += 1
             torch.manual_seed(int(draw(settings.seed, self.step, ranks.rank)[0]))  # for dropout
             lr = phase.lr_at(self.step)
             result = train_step(self._engine, share, lr, ranks)
             self._count_skip(result.grad_norm is None)
-
-            lengths = share.all_lengths
-            seconds += time.perf_counter() - started
-            tokens += int(lengths.sum())
-            flops += hardware.training_flops(
-                self._plan.config, int(lengths.sum()), int(lengths @ lengths), result.masked
-            )
-            if tracker and due(settings.log_every):
-                speed = {
-                    "tokens_per_second": tokens / seconds,
-                    "mfu": flops / seconds / (ranks.size * self._peak_tflops * 1e12),
-                }
-                update = {"grad_norm": result.grad_norm, "lr": lr, "skipped_steps": self._skipped}
-                tracker.record_training(self.step, result.metrics | update | speed)
-                tokens = flops = seconds = 0.0
+            speed.count_step(share.all_lengths, result.masked)
             if tracker:
+                if due(settings.log_every):
+                    update = {"grad_norm": result.grad_norm, "lr": lr, "skipped_steps": self._skipped}
+                    tracker.record_training(self.step, result.metrics | update | speed.report())
                 tracker.count_step()
             if len(shards.validation) and due(settings.validation.every):
                 metrics = validate(self._engine, shards.validation, most_tokens, ranks)
@@ -138,9 +128,8 @@ class Trainer:
                     tracker.record_validation(self.step, metrics)
             if due(settings.checkpoint.every):
                 self._save(folder, phase)
-            started = time.perf_counter()
 
-    def train(self, checkpoint_folder: Path, tracker: Tracker | None) -> None:
+    def train(self, folder: RunFolder, tracker: Tracker | None) -> None:
         """Takes the steps that are left. Only rank 0 has a tracker."""
         for phase in self._plan.phases:
             if self.step >= phase.last_step:
@@ -156,7 +145,7 @@ class Trainer:
             if not len(shards.validation):
                 log.warning("%s has no validation rows, so this run is not validated", shards.folder)
             try:
-                self._train(phase, most_tokens, checkpoint_folder, tracker)
+                self._train(phase, most_tokens, folder.checkpoints, tracker)
             except torch.OutOfMemoryError:
                 raise UserError(
                     f"out of GPU memory at step {self.step}. Set micro_batch_tokens below {most_tokens}, which leaves "

@@ -1,24 +1,12 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from bertforge.kernels import attention_torch, attention_triton
-from bertforge.kernels.dropout import DropoutDraw
+from bertforge.kernels import attention_tiles, attention_torch, attention_triton, reference
 from bertforge.kernels.sequences import Sequences
 from support.numerics import LENGTHS, TOLERANCES, relative_error
-from support.philox import score_mask
-
-
-def reference(qkv, lengths, draw):
-    outputs, first = [], 0
-    for sequence in qkv.split(lengths):
-        q, k, v = sequence.permute(1, 2, 0, 3)
-        weights = (q @ k.transpose(1, 2) / q.shape[-1] ** 0.5).softmax(-1)
-        if draw.threshold:
-            weights = weights * score_mask(draw, len(q), first, len(sequence)) / (1 - draw.threshold / 65536)
-        outputs.append((weights @ v).transpose(0, 1))
-        first += len(sequence)
-    return torch.cat(outputs)
 
 
 def check(attention, lengths, dropout, dtype, device, heads=2, dim=64):
@@ -27,7 +15,7 @@ def check(attention, lengths, dropout, dtype, device, heads=2, dim=64):
     d_out = torch.randn(sum(lengths), heads, dim).to(device, dtype)
     exact = qkv.detach().cpu().double().requires_grad_()
     with torch.random.fork_rng():
-        expected = reference(exact, lengths, DropoutDraw.new(dropout))
+        expected = reference.attention(exact, Sequences(np.array(lengths), exact.device), dropout)
     expected.backward(d_out.cpu().double())
 
     out = attention(qkv, Sequences(np.array(lengths), device), dropout)
@@ -63,6 +51,34 @@ def test_random_shapes_with_empty_sequences_match_float64(seed, device):
     lengths = rng.permutation([0, *rng.integers(2, 90, 3)]).tolist()
     dim, dtype = [8, 26, 32, 80, 128, 128][seed], list(TOLERANCES)[seed % 3]
     check(attention_triton.attention, lengths, rng.uniform(0.05, 0.5), dtype, device, heads=3, dim=dim)
+
+
+MIXED_TILES = attention_tiles.TileSet(*(attention_tiles.Tiles(*size, 4, 2) for size in ((16, 64), (64, 16), (32, 128))))
+
+
+@pytest.mark.parametrize("tiles", [attention_tiles._SAFE, MIXED_TILES], ids=["safe", "mixed"])
+def test_forward_and_backward_draw_the_same_mask_under_any_tiles(tiles, device):
+    check(partial(attention_triton.attention, tiles=tiles), [130, 33], 0.3, torch.float16, device)
+
+
+def test_the_bias_gradient_is_the_sum_of_the_rows_gradients(device):
+    lengths = np.array([70, 0, 1, 129])
+    qkv = torch.randn(200, 3, 2, 24, device=device, requires_grad=True)
+    bias = torch.zeros(3 * 2 * 24, device=device, requires_grad=True)
+    out = attention_triton.attention(qkv, Sequences(lengths, device), 0.2, added_bias=bias)
+    out.backward(torch.randn_like(out))
+    assert relative_error(bias.grad, qkv.grad.double().sum(0).flatten()) < TOLERANCES[torch.float32]
+
+
+@pytest.mark.gpu
+def test_rows_past_two_billion_elements_are_addressed_right(device):
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of free GPU memory")
+    qkv = torch.randn(5600 * 128, 3, 16, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    last = qkv[-128:].detach().requires_grad_()
+    outs = [attention_triton.attention(x, Sequences(np.full(len(x) // 128, 128), device)) for x in (qkv, last)]
+    torch.autograd.backward(outs, [out.detach() for out in outs])
+    assert qkv.numel() > 2**31 and torch.equal(outs[0][-128:], outs[1]) and torch.equal(qkv.grad[-128:], last.grad)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the lanes past the end

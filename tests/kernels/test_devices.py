@@ -4,8 +4,10 @@ import torch
 from bertforge.files.errors import UserError
 from bertforge.kernels import devices
 from bertforge.kernels.backend import select_kernels
+from bertforge.kernels.self_check import Workload
 
 CPU = torch.device("cpu")
+WORK = Workload(128, 2, 512, 64, 0.1, torch.bfloat16)
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +38,6 @@ def test_a_present_gpu_is_an_error_unless_it_was_hidden(tmp_path, monkeypatch):
 
 
 def test_on_a_cpu_auto_is_pytorch_and_the_interpreter_refuses_bf16():
-    assert select_kernels("auto", CPU, torch.bfloat16, 128, 64).name == "torch"
+    assert select_kernels("auto", WORK, CPU).name == "torch"
     with pytest.raises(UserError, match="computes bf16 wrongly"):
-        select_kernels("triton", CPU, torch.bfloat16, 128, 64)
+        select_kernels("triton", WORK, CPU)

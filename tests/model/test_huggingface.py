@@ -33,6 +33,7 @@ def largest_difference(ours, name, inputs):
     b_starts = (real & (inputs["token_type_ids"] == 0)).sum(1)
     batch = Batch.of(inputs["input_ids"][real].numpy(), real.sum(1).numpy(), b_starts.numpy(), torch.device("cpu"))
     tokens, pairs = ours(batch, torch.arange(real.sum()))
+    tokens = tokens[:, : ours.config.vocab_size]
     return max(
         (tokens - theirs.prediction_logits[real]).abs().max(), (pairs - theirs.seq_relationship_logits).abs().max()
     )
@@ -54,7 +55,12 @@ def test_a_published_model_gives_the_logits_of_transformers(name):
 def test_large_has_the_published_number_of_parameters():
     with torch.device("meta"):
         model = BertForPretraining(LARGE)
-    assert sum(parameter.numel() for parameter in model.parameters()) == count_parameters(LARGE) == 336_226_108
+    assert (
+        sum(weight.numel() for weight in huggingface.get_weights(model).values())
+        == count_parameters(LARGE)
+        == 336_226_108
+    )
+    assert sum(parameter.numel() for parameter in model.parameters()) == 336_226_108 + 6 * 1024  # the padding
 
 
 def test_initialisation_is_the_papers():

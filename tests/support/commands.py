@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow as pa
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
@@ -46,6 +45,8 @@ def read_metrics(run, key="loss"):
 
 def read_rows(shards, split="train", pattern="*"):
     """With plain pyarrow, as a user would."""
+    import pyarrow as pa  # the kernels' tests run without it
+
     return pa.concat_tables(
         pa.ipc.open_file(path).read_all() for path in sorted(shards.glob(f"{split}/{pattern}.arrow"))
     )

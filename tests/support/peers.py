@@ -1,25 +1,12 @@
 """The same rows and steps in `transformers` and plain PyTorch."""
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.rows import Rows
 
 
-def padded_inputs(rows):
-    def padded(lists, fill=0):
-        return pad_sequence([torch.tensor(values) for values in lists], batch_first=True, padding_value=fill)
-
-    rows = rows.to_pylist()
-    places = [range(len(row["input_ids"])) for row in rows]
-    targets = [dict(zip(row["masked_positions"], row["masked_ids"], strict=True)) for row in rows]
-    return {
-        "input_ids": padded(row["input_ids"] for row in rows),
-        "attention_mask": padded([1] * len(own) for own in places),
-        "token_type_ids": padded(
-            [int(i >= row["b_start"]) for i in own] for row, own in zip(rows, places, strict=True)
-        ),
-        "labels": padded(([at.get(i, -100) for i in own] for at, own in zip(targets, places, strict=True)), -100),
-        "next_sentence_label": torch.tensor([row["next_sentence_label"] for row in rows]),
-    }
+def padded_inputs(table):
+    return Rows.from_arrow(table).padded(torch.device("cpu"))
 
 
 class Lamb(torch.optim.Optimizer):

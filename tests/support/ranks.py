@@ -12,6 +12,7 @@ import torch
 
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
+from bertforge.kernels.dropout import DropoutDraw
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.train import pretrain
 from bertforge.train.engine import WEIGHTS, Engine
@@ -41,6 +42,13 @@ def jobs(ranks, command_lines):
     for arguments in command_lines:
         plan = plan_of(arguments)
         pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
+
+
+def dropout_seeds(ranks, arguments, folder):
+    draws, new, plan = [], DropoutDraw.new, plan_of(arguments)
+    DropoutDraw.new = lambda rate: draws.append(new(rate)) or draws[-1]
+    pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
+    Path(folder, str(ranks.rank)).write_text(json.dumps([draw.seed for draw in draws if draw.threshold]))
 
 
 def _engine(plan, ranks, stage, dtype):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.rows import Rows
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.train.order import rows_at, share_out
 
@@ -16,6 +17,14 @@ def test_each_epoch_holds_each_row_once_in_a_new_order(rows):
 def test_any_place_is_reached_by_a_seek(seed):
     rows, start, count = np.random.default_rng(seed).integers(1, 6000, 3).tolist()
     assert rows_at(rows, seed, start, count).tolist() == rows_at(rows, seed, 0, start + count)[start:].tolist()
+
+
+@pytest.mark.parametrize(("batch", "seq_len"), [(65536, 128), (32768, 512)])
+@pytest.mark.parametrize("ranks", [16, 256])
+def test_at_the_large_recipes_sizes_ranks_differ_by_under_2_percent(batch, seq_len, ranks):
+    lengths = Rows.random(batch, seq_len, 10).lengths
+    tokens = np.diff(offsets_of(lengths)[share_out(lengths, ranks, 32768)]).sum(1)
+    assert tokens.max() < 1.02 * tokens.min()
 
 
 @pytest.mark.parametrize("seed", range(200))

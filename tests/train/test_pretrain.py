@@ -72,7 +72,9 @@ def test_with_no_key_wandb_logs_offline_says_so_and_gets_no_console(finished):
     assert [{key: row[key] for key in own} for row, own in zip(logged, read_metrics(run), strict=True)] == read_metrics(
         run
     )
-    assert {"mlm_accuracy", "nsp_accuracy", "lr", "grad_norm", "tokens_per_second", "mfu"} <= set(logged[0])
+    assert {"mlm_accuracy", "nsp_accuracy", "lr", "grad_norm", "tokens_per_second", "mfu", "data_wait"} <= set(
+        logged[0]
+    )
     assert not any(record.HasField("output") or record.HasField("output_raw") for record in records)
 
 
@@ -137,6 +139,13 @@ def test_twenty_steps_on_the_triton_kernels_match_pytorch(small_job, tmp_path):
         assert ours == pytest.approx(plain, abs=1e-4)
     ours, plain = (load_file(tmp_path / name / "model/model.safetensors") for name in ("triton", "torch"))
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
+
+
+def test_a_trace_holds_the_steps_that_were_asked_for(small_job, tmp_path):
+    bertforge("pretrain", *small_job, "profile_steps=2", f"out={tmp_path}", "wandb.mode=disabled")
+    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {name for name in names if "ProfilerStep" in name} == {"ProfilerStep#2", "ProfilerStep#3"}
+    assert "aten::gelu" in names and all(0 < row["data_wait"] < 1 for row in read_metrics(tmp_path))
 
 
 def test_ranks_come_from_torchrun(small_job, tmp_path):

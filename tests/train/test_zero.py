@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from bertforge.train.order import share_out
 from support import ranks
-from support.commands import read_metrics, read_rows
+from support.commands import contents, read_metrics, read_rows
 from support.numerics import relative_error
 from support.peers import padded_inputs, plain_training
 
@@ -90,6 +90,22 @@ def test_in_bf16_256_micro_batches_give_the_gradient_of_8(rank_count, job, tmp_p
         many, few = (torch.cat([part.flatten() for part in gradients[f"{stage}/{n}"].values()]) for n in (256, 8))
         print("stage", stage, "error", relative_error(many, few))
         assert relative_error(many, few) < 0.01
+
+
+def test_activation_checkpointing_changes_no_bit_at_any_stage(job, tmp_path):
+    cases = list(itertools.product([1, 2, 3], ["true", "false"]))
+    common = [*job, "model.dropout=0.1", "steps=3", "micro_batch_tokens=100"]
+    lines = [[*common, f"zero={n}", f"activation_checkpointing={on}", f"out={tmp_path}/{n}{on}"] for n, on in cases]
+    ranks.on_ranks(2, ranks.jobs, lines)
+    for stage in (1, 2, 3):
+        assert contents(tmp_path / f"{stage}true/model") == contents(tmp_path / f"{stage}false/model")
+
+
+def test_dropout_differs_between_layers_micro_batches_ranks_and_steps(job, tmp_path):
+    line = [*job, "model.dropout=0.1", "steps=2", "batch_size=4", "micro_batch_tokens=32", "kernels=triton"]
+    ranks.on_ranks(2, ranks.dropout_seeds, [*line, f"out={tmp_path}/run"], tmp_path)
+    seeds = [seed for rank in "01" for seed in json.loads((tmp_path / rank).read_text())]
+    assert len(set(seeds)) == len(seeds) > 2 * 2 * 2 * 3  # ranks, steps, layers, and three masks a layer
 
 
 def test_a_rank_without_rows_adds_nothing_and_does_not_hang(job, tmp_path):

@@ -1,0 +1,1 @@
+"""Measurements, each beside its peer. Run from the checkout; docs/performance.md has the commands."""

@@ -1,0 +1,90 @@
+"""`make cpu-speed DATA=SHARDS`: the loader's rate, and `pretrain` beside `transformers` on this machine's CPU.
+
+The peer takes the same steps on the same rows with the same threads and allocator settings: SDPA, dropout, clipping
+and fused AdamW. Its batches are padded before the clock starts; ours are loaded as they are in any run.
+"""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from benchmarks.pretrain_speed import run_pretrain
+from benchmarks.rows import Rows, peer_model
+from bertforge.cli.arguments import parse_arguments
+from bertforge.cli.config import compose_settings
+from bertforge.preprocessing.ragged import offsets_of
+from bertforge.train.hardware import keep_freed_memory
+from bertforge.train.loader import read_share, to_micro_batch
+from bertforge.train.order import share_out
+from bertforge.train.plan import Plan, make_plan
+from bertforge.train.ranks import Ranks
+
+CPU = torch.device("cpu")
+_RUNS = {"tiny": (24, 4), "base": (4, 1)}  # steps, and how many of them are warm-up
+_MICRO_BATCH_TOKENS = 32768
+
+
+def _plan(arguments: list[str]) -> Plan:
+    return make_plan(compose_settings("pretrain", parse_arguments([*arguments, "out=unused"])))
+
+
+def loader(data: str, steps: int) -> None:
+    """One rank's work at the Large recipe's batch sizes. The time is CPU time, so it counts as one core."""
+    pa.set_cpu_count(1)
+    for phase in _plan([f"data={data}", "model=large"]).phases:
+        for size in (1, 16, 64, 256):
+            tokens, spread, seconds = 0, 0.0, 0.0
+            for step in range(phase.steps_before + 1, phase.steps_before + steps + 1):
+                start = time.process_time()
+                share = read_share(phase.shards.train, phase.rows_of(step), Ranks(0, size, 1, CPU), _MICRO_BATCH_TOKENS)
+                tokens += sum(len(to_micro_batch(rows, CPU).batch.ids) for rows in share.parts)
+                seconds += time.process_time() - start
+                cuts = share_out(share.all_lengths, size, _MICRO_BATCH_TOKENS)
+                by_rank = np.diff(offsets_of(share.all_lengths)[cuts]).sum(1)
+                spread = max(spread, by_rank.max() / by_rank.min() - 1)
+            print(
+                f"loader, length {phase.shards.seq_len}, batch {phase.batch_size}, one of {size} ranks: "
+                f"{tokens / seconds / 1e6:.1f}M tokens/s; ranks' tokens differ by at most {spread:.2%}"
+            )
+
+
+def _peer_rates(plan: Plan) -> list[float]:
+    model, phase = peer_model(plan.config), plan.phases[0]
+    optimizer, rates = torch.optim.AdamW(model.parameters(), phase.lr, eps=1e-6, fused=True), []
+    for step in range(1, phase.steps + 1):
+        rows = Rows.from_arrow(phase.shards.train.take(phase.rows_of(step)))
+        inputs = rows.padded(CPU)
+        start = time.perf_counter()
+        model(**inputs).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.append(len(rows.ids) / (time.perf_counter() - start))
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="shards; with two lengths, the loader is timed on both")
+    parser.add_argument("--only", choices=["loader", *_RUNS], action="append")
+    parser.add_argument("--batch-size", type=int, default=32)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    for name in arguments.only or ["loader", *_RUNS]:
+        if name == "loader":
+            loader(arguments.data, steps=10)
+            continue
+        steps, warm_up = _RUNS[name]
+        job = [f"data={arguments.data}", f"model={name}", "recipe=paper", f"steps={steps}", "phase2.steps=0"]
+        job += [f"batch_size={arguments.batch_size}", "device=cpu"]
+        ours = statistics.median(row["tokens_per_second"] for row in run_pretrain(*job)[warm_up:])
+        peer = statistics.median(_peer_rates(_plan(job))[warm_up:])
+        print(f"model={name}: {ours:,.0f} tokens/s, transformers {peer:,.0f}: {ours / peer:.2f} times", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""A batch of rows that both our model and `transformers` can be fed. Needs no shards and no tokenizer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertforge.kernels.sequences import to_device
+from bertforge.model.batch import Batch
+from bertforge.model.config import BertConfig
+from bertforge.model.pretraining import BertForPretraining, loss_sums
+
+LARGE = BertConfig(30522, layers=24, hidden=1024, heads=16, intermediate=4096)
+TOY = BertConfig(200, layers=1, hidden=64, heads=1, intermediate=128)
+
+
+@dataclass(frozen=True)
+class Rows:
+    ids: np.ndarray  # [tokens]
+    lengths: np.ndarray
+    b_starts: np.ndarray
+    masked: np.ndarray  # on the flat token axis
+    masked_ids: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def random(cls, count: int, seq_len: int, vocab_size: int, seed: int = 0) -> "Rows":
+        """Like Wikipedia's shards: rows fill 84% of `seq_len` on average, and 15% of the tokens are masked."""
+        rng = np.random.default_rng(seed)
+        shortest = np.where(rng.random(count) < 0.15, 5, max(5, int(0.8 * seq_len)))
+        lengths = rng.integers(shortest, seq_len + 1)
+        ids = rng.integers(5, vocab_size, lengths.sum())
+        masked = np.flatnonzero(rng.random(len(ids)) < 0.15)
+        return cls(ids, lengths, lengths // 2 + 1, masked, ids[masked], rng.integers(0, 2, count))
+
+    @classmethod
+    def from_arrow(cls, table: Any) -> "Rows":
+        ids, positions, originals = (
+            table[name].combine_chunks() for name in ("input_ids", "masked_positions", "masked_ids")
+        )
+        lengths = ids.value_lengths().to_numpy()
+        masked = positions.flatten().to_numpy() + np.repeat(lengths.cumsum() - lengths, positions.value_lengths())
+        columns = (ids.flatten(), lengths, table["b_start"], masked, originals.flatten(), table["next_sentence_label"])
+        return cls(*(np.array(column, np.int64) for column in columns))
+
+    def padded(self, device: torch.device) -> dict[str, Tensor]:
+        """The arguments of `transformers.BertForPreTraining`, padded to the longest row."""
+        columns = np.arange(self.lengths.max())
+        real = columns < self.lengths[:, None]
+        ids, labels, flat_labels = (
+            np.zeros(real.shape, np.int64),
+            np.full(real.shape, -100),
+            np.full(len(self.ids), -100),
+        )
+        flat_labels[self.masked] = self.masked_ids
+        ids[real], labels[real] = self.ids, flat_labels
+        arrays = {
+            "input_ids": ids,
+            "attention_mask": real,
+            "token_type_ids": real & (columns >= self.b_starts[:, None]),
+            "labels": labels,
+            "next_sentence_label": self.labels,
+        }
+        return {name: to_device(array.astype(np.int64), device) for name, array in arrays.items()}
+
+
+def our_loss(model: BertForPretraining, rows: Rows, device: torch.device) -> Tensor:
+    masked, masked_ids, labels = (to_device(array, device) for array in (rows.masked, rows.masked_ids, rows.labels))
+    logits = model(Batch.of(rows.ids, rows.lengths, rows.b_starts, device), masked)
+    losses, _ = loss_sums(model.kernels, logits, masked_ids, labels)
+    return losses[0] / max(1, len(masked)) + losses[1] / len(labels)
+
+
+def peer_model(config: BertConfig) -> Any:
+    """`transformers`' model of the same sizes, with SDPA."""
+    import transformers
+
+    theirs = transformers.BertConfig(
+        vocab_size=config.vocab_size,
+        num_hidden_layers=config.layers,
+        hidden_size=config.hidden,
+        num_attention_heads=config.heads,
+        intermediate_size=config.intermediate,
+    )
+    theirs._attn_implementation = "sdpa"
+    return transformers.BertForPreTraining(theirs).train()

@@ -1,0 +1,63 @@
+"""Timing rivals on one device."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks.rows import LARGE, TOY
+from bertforge.model.config import BertConfig
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The real benchmark on a GPU, or a toy one on a CPU, whose only use is to keep the code working."""
+
+    device: torch.device
+    dtype: torch.dtype
+    config: BertConfig
+    lengths: tuple[int, int]
+    tokens: int  # token slots in a micro-batch
+    repeats: int
+
+    @classmethod
+    def of(cls, toy: bool) -> "Scale":
+        if toy:
+            return cls(torch.device("cpu"), torch.float32, TOY, (16, 32), 64, 1)
+        dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+        gibibytes = torch.cuda.get_device_properties(0).total_memory / 2**30
+        tokens = 32768 if gibibytes > 70 else 16384 if gibibytes > 38 else 4096
+        return cls(torch.device("cuda"), dtype, LARGE, (128, 512), tokens, 10)
+
+
+def measure(work: Callable[[], object], scale: Scale) -> dict[str, float]:
+    """Medians after a warm-up: the time of a call, and how much of it the host needed to queue the work."""
+    on_gpu = scale.device.type == "cuda"
+    finish = torch.cuda.synchronize if on_gpu else lambda: None
+    for _ in range(3 if on_gpu else 1):
+        work()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    queued, whole = [], []
+    for _ in range(3 if on_gpu else 1):
+        finish()
+        start = time.perf_counter()
+        work()
+        queued.append(time.perf_counter() - start)
+        for _ in range(scale.repeats - 1):
+            work()
+        finish()
+        whole.append((time.perf_counter() - start) / scale.repeats)
+    figures = {"ms": 1e3 * statistics.median(whole), "host_ms": 1e3 * statistics.median(queued)}
+    return figures | ({"peak_gib": torch.cuda.max_memory_allocated() / 2**30} if on_gpu else {})
+
+
+def attempt(build: Callable[[], Callable[[], object]], scale: Scale) -> dict[str, Any]:
+    """A rival that cannot run on this card or this torch is recorded as such, and costs the others nothing."""
+    try:
+        return measure(build(), scale)
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}

@@ -1,0 +1,115 @@
+"""Counts the bytes that a BERT-Large micro-step moves and saves, on PyTorch's meta device.
+
+Each operation is charged once for every tensor that it reads or writes; caches are ignored. Meta tensors hold no
+values, so code that waited for a result from the device would fail here.
+
+usage: python -m benchmarks.traffic
+"""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import JITFunction
+
+from benchmarks.compiling import pretend_gpu
+from benchmarks.rows import LARGE, Rows, our_loss, peer_model
+from bertforge.kernels.triton_set import TRITON
+from bertforge.model.pretraining import BertForPretraining
+
+META = torch.device("meta")
+_MOVE_NOTHING = ("empty", "new_empty", "detach", "_unsafe_view", "lift_fresh")
+_LOOK_UPS = ("embedding", "index_select", "gather")  # these read only the rows that they write
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    # An expanded tensor is read once.
+    return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in values if torch.is_tensor(x) and x.is_meta)
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.moved = self.launches = 0
+
+    def charge(self, name: str, moved: int) -> None:
+        self.launches += 1
+        self.moved += 0 if name in ("mm", "addmm", "addmm_", "bmm") or "attention" in name else moved
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        name, written = operation.overloadpacket.__name__, _bytes(tree_leaves(result))
+        if name in _LOOK_UPS:
+            self.charge(name, 2 * written)
+        elif name.startswith(("nll_loss", "new_zeros")):  # the first reads one value a row, the second none
+            self.charge(name, written)
+        elif not (operation.is_view or name.startswith(_MOVE_NOTHING)):
+            self.charge(name, written + _bytes(tree_leaves((args, kwargs))))
+        return result
+
+
+def _count(model: nn.Module, loss: Callable[[], Tensor], tokens: int) -> dict[str, float]:
+    counter, saved = _Counter(), {}
+
+    def launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        counter.charge(kernel.fn.__module__, _bytes(args))
+
+    def save(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage()._cdata] = tensor
+        return tensor
+
+    with patch.object(JITFunction, "run", launch), counter, torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+        loss().backward()
+    for parameter in model.parameters():
+        saved.pop(parameter.untyped_storage()._cdata, None)
+    kept = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+    return {"moved_mb": counter.moved / tokens / 1e6, "saved_mb": kept / tokens / 1e6, "launches": counter.launches}
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, **_: Any) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout_p)[0]
+
+
+def count_traffic(seq_len: int, tokens: int = 32768) -> dict[str, dict[str, float]]:
+    """Per real token for us, and per token slot for the peer, as if its rows needed no padding."""
+    rows = Rows.random(tokens // seq_len, seq_len, LARGE.vocab_size)
+    with META:
+        ours, peer = BertForPretraining(LARGE, TRITON).bfloat16(), peer_model(LARGE).bfloat16()
+    counts = {"bertforge": _count(ours, lambda: our_loss(ours, rows, META), len(rows.ids))}
+    inputs = rows.padded(META)
+    del inputs["attention_mask"]
+    # What these two run on a GPU. On the meta device they would fall apart into many small operations.
+    with (
+        patch.object(F, "scaled_dot_product_attention", _flash),
+        patch.object(F, "dropout", lambda x, rate, training, inplace: torch.native_dropout(x, rate, training)[0]),
+    ):
+        counts["transformers"] = _count(peer, lambda: peer(**inputs).loss, inputs["input_ids"].numel())
+    return counts
+
+
+def host_milliseconds() -> float:
+    """The host's time for a Large micro-step, up to where the driver would take over: 24 layers of tiny tensors."""
+    config = dataclasses.replace(LARGE, vocab_size=64, hidden=16, heads=1, intermediate=16)
+    model, rows, seconds = BertForPretraining(config, TRITON), Rows.random(2, 8, 64), []
+    for _ in range(8):
+        start = time.perf_counter()
+        our_loss(model, rows, torch.device("cpu")).backward()
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * min(seconds)
+
+
+if __name__ == "__main__":
+    pretend_gpu(90)
+    print(
+        json.dumps(
+            {"traffic": {length: count_traffic(length) for length in (128, 512)}, "host_ms": host_milliseconds()}
+        )
+    )

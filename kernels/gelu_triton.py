@@ -1,0 +1,77 @@
+"""Exact GELU fused with the bias before it. The backward pass also sums the bias's gradient, with no atomics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_COLUMNS = 512
+_BACKWARD_PROGRAMS = 256  # for each block of columns
+
+
+@triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.math.erf(x * 0.7071067811865476)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _forward(
+    X: tl.tensor, Bias: tl.tensor, Out: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+    x = tl.load(X + at, inside, 0.0).to(tl.float32) + tl.load(Bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(Out + at, x * _normal_cdf(x), inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward(
+    DOut: tl.tensor, X: tl.tensor, Bias: tl.tensor, DX: tl.tensor, PartialSums: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    bias = tl.load(Bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    d_bias = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first_row in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+        rows = first_row + tl.arange(0, ROWS)[:, None]
+        at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+        x = tl.load(X + at, inside, 0.0).to(tl.float32) + bias
+        slope = _normal_cdf(x) + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        d_x = tl.load(DOut + at, inside, 0.0).to(tl.float32) * slope
+        tl.store(DX + at, d_x, inside)
+        d_bias += d_x
+    tl.store(PartialSums + tl.program_id(0) * WIDTH + columns, tl.sum(d_bias, 0)[None, :], columns < WIDTH)
+
+
+class _BiasGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
+        tokens, width = x.shape
+        rows = 64 if triton.knobs.runtime.interpret else 4  # the interpreter's cost is per program
+        ctx.grid = -(-tokens // rows), -(-width // _COLUMNS)
+        ctx.shared = {"tokens": tokens, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS}
+        out = torch.empty_like(x)
+        if tokens:
+            _forward[ctx.grid](x, bias, out, **ctx.shared)
+        ctx.save_for_backward(x, bias)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        x, bias = ctx.saved_tensors
+        programs = min(ctx.grid[0], _BACKWARD_PROGRAMS)
+        d_x, partial_sums = torch.empty_like(x), x.new_empty(programs, x.shape[1], dtype=torch.float32)
+        if programs:
+            _backward[programs, ctx.grid[1]](d_out.contiguous(), x, bias, d_x, partial_sums, **ctx.shared)
+        return d_x, partial_sums.sum(0).to(bias.dtype)
+
+
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    """GELU(x + bias): [tokens, width] -> [tokens, width]."""
+    return _BiasGelu.apply(x.contiguous(), bias)

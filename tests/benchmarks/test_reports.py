@@ -1,0 +1,59 @@
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import gpu_check, kernel_report
+from support.commands import REPOSITORY, execute
+
+
+def test_the_kernels_compile_within_their_limits_for_four_generations_of_gpu():
+    printed = execute([sys.executable, "-m", "benchmarks.kernel_report"], cwd=REPOSITORY).stdout
+    for kernel in ("attention_backward_keys", "layer_norm_backward", "gelu_backward", "cross_entropy_backward"):
+        assert printed.count(kernel) >= 4
+    assert "all within limits" in printed
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile_in_fp16_and_fp32_too(capability):
+    command = [sys.executable, "-m", "benchmarks.compiling", capability, "128,2,float16", "128,2,float32"]
+    kernels = list(map(json.loads, execute(command, cwd=REPOSITORY).stdout.splitlines()))
+    assert len({(one["variant"], one["kernel"]) for one in kernels}) == 2 * 9
+    assert all(one["shared"] <= 99 * 1024 for one in kernels)
+    assert not any(one["mma"] for one in kernels if one["variant"].endswith("32")), "fp32 was rounded to TF32"
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [({"spilled": 8}, "spills"), ({"shared": 10**6}, "shared"), ({"mma": "HMMA"}, "HGMMA"), ({"loop": 201}, "2.01")],
+)
+def test_the_report_fails_past_a_limit(change, complaint):
+    plain = {"variant": "v", "kernel": "attention_forward", "dropout": False, "loop": 100, "mma": "HGMMA"}
+    plain |= {"spilled": 0, "shared": 0, "async_loads": 4}
+    (problem,) = kernel_report.broken_limits(90, [plain, plain | {"dropout": True} | change])
+    assert complaint in problem
+
+
+def test_gpu_check_runs_whole_at_toy_size(tmp_path):
+    execute([sys.executable, "-m", "benchmarks.gpu_check", "--toy", f"--out={tmp_path}"], cwd=REPOSITORY)
+    results = json.loads((tmp_path / "gpu-check.json").read_text())["results"]
+    assert list(results) == list(gpu_check.SECTIONS) and " passed" in results["tests"]["summary"]
+    assert results["pretrain"]["pretrain at 32"]["bertforge"]["tokens_per_second"] > 0
+    for section in ("kernels", "micro-step", "tiles"):
+        for rivals in results[section].values():
+            # These two exist only on a GPU.
+            assert all(figures.get("ms") for name, figures in rivals.items() if name not in ("flash", "cudnn")), rivals
+    assert "transformers compiled" in "".join(ElementTree.parse(tmp_path / "gpu-check.svg").getroot().itertext())
+
+
+def test_the_ratio_is_to_the_best_peer_and_our_own_failure_is_not_hidden():
+    step = {"bertforge": {"ms": 10}, "transformers eager": {"ms": 20}, "transformers compiled": {"ms": 15}}
+    broken = {"LayerNorm": {"bertforge": {"error": "x"}, "compiled": {"ms": 1}}}
+    ratio, failure = gpu_check.summary({"micro-step": {"micro-step at 128": step}, "kernels": broken})
+    assert "1.50 times" in ratio and failure.startswith("FAILED")
+
+
+def test_the_cpu_benchmark_runs(two_lengths):
+    command = [sys.executable, "-m", "benchmarks.cpu_speed", two_lengths / "96", "--only=tiny", "--batch-size=2"]
+    assert "tokens/s, transformers" in execute(command, cwd=REPOSITORY).stdout
