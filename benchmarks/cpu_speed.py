@@ -38,9 +38,14 @@ def loader(data: str, steps: int) -> None:
     for phase in _plan([f"data={data}", "model=large"]).phases:
         for size in (1, 16, 64, 256):
             tokens, spread, seconds = 0, 0.0, 0.0
-            for step in range(phase.steps_before + 1, phase.steps_before + steps + 1):
+            for step in range(steps):
                 start = time.process_time()
-                share = read_share(phase.shards.train, phase.rows_of(step), Ranks(0, size, 1, CPU), _MICRO_BATCH_TOKENS)
+                share = read_share(
+                    phase.shards.train,
+                    phase.rows_from(step * phase.batch_size),
+                    Ranks(0, size, 1, CPU),
+                    _MICRO_BATCH_TOKENS,
+                )
                 tokens += sum(len(to_micro_batch(rows, CPU).batch.ids) for rows in share.parts)
                 seconds += time.process_time() - start
                 cuts = share_out(share.all_lengths, size, _MICRO_BATCH_TOKENS)
@@ -55,8 +60,8 @@ def loader(data: str, steps: int) -> None:
 def _peer_rates(plan: Plan) -> list[float]:
     model, phase = peer_model(plan.config), plan.phases[0]
     optimizer, rates = torch.optim.AdamW(model.parameters(), phase.lr, eps=1e-6, fused=True), []
-    for step in range(1, phase.steps + 1):
-        rows = Rows.from_arrow(phase.shards.train.take(phase.rows_of(step)))
+    for step in range(phase.steps):
+        rows = Rows.from_arrow(phase.shards.train.take(phase.rows_from(step * phase.batch_size)))
         inputs = rows.padded(CPU)
         start = time.perf_counter()
         model(**inputs).loss.backward()

@@ -21,7 +21,15 @@ from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, wordpie
 def run_pretrain(*arguments: str) -> list[dict[str, Any]]:
     """The training rows of a run in a temporary folder, one for every step."""
     with tempfile.TemporaryDirectory() as out:
-        fixed = [f"out={out}", "nproc=1", "log_every=1", "checkpoint.every=0", "wandb.mode=disabled", "offline=true"]
+        fixed = [
+            f"out={out}",
+            "nproc=1",
+            "log_every=1",
+            "checkpoint.every=0",
+            "checkpoint.best=false",
+            "wandb.mode=disabled",
+            "offline=true",
+        ]
         subprocess.run([sys.executable, "-m", "bertforge.cli", "pretrain", *arguments, *fixed], check=True)
         return [row for row in map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()) if "loss" in row]
 
@@ -44,7 +52,13 @@ def _write_random_shards(folder: Path, count: int, seq_len: int, tokenizer: Toke
     entry = shards.write_shard(folder / "train/0.arrow", pa.record_batch(columns, schema=shards.schema(tokenizer)))
     tokenizer.save(folder / "tokenizer")
     settings = {"seq_len": seq_len, "pairs": "nsp", "mask_rate": 0.15, "dupe_factor": 1}
-    shards.write_manifest(folder, settings, tokenizer, {}, {"train": [entry], "validation": []})
+    shards.write_manifest(
+        folder,
+        settings,
+        tokenizer,
+        {"unigram_loss": float(np.log(len(tokenizer)))},
+        {"train": [entry], "validation": []},
+    )
 
 
 def pretrain(scale: Scale) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Splitting the command line into options and key=value overrides."""
 
 import difflib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -22,7 +23,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def parse_arguments(words: list[str]) -> Arguments:
+def parse_arguments(words: list[str], positional: str | None = None) -> Arguments:
     arguments = Arguments()
     remaining = iter(words)
     for word in remaining:
@@ -35,6 +36,8 @@ def parse_arguments(words: list[str]) -> Arguments:
             arguments.print_config = True
         elif name in ("--config-dir", "-cd"):
             arguments.config_dir = value or next(remaining, "")
+        elif positional and word[:1] != "-" and (not equals or os.path.exists(word)):
+            arguments.overrides[positional] = word
         elif word.startswith("-") or not equals:
             example = f"{name.lstrip('-').replace('-', '_')}={value or 'VALUE'}" if word[:1] == "-" else "key=value"
             raise UserError(f'cannot read "{word}". Settings are written as {example}; quote a value with spaces.')

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bertforge.preprocessing.settings import InspectSettings, PreprocessSettings, VocabSettings
 from bertforge.tasks.settings import FillMaskSettings
-from bertforge.train.settings import ExportSettings, MachineSettings, PretrainSettings
+from bertforge.train.settings import ExportSettings, MachineSettings, PretrainSettings, SyncSettings
 
 
 @dataclass(frozen=True)
@@ -14,15 +14,18 @@ class Command:
     settings: type
     module: str  # has run(settings)
     groups: tuple[str, ...] = ()  # with groups, it has a file in conf/ under its own name
-    default_groups: Callable[[dict[str, str]], dict[str, str]] = lambda given: {}
+    defaults: Callable[[dict[str, str]], dict[str, str]] = lambda given: {}
+    positional: str | None = None  # the key that a word without one is given to
     starts_ranks: bool = False  # then it has run(settings, command line)
 
 
-def _pretrain_groups(given: dict[str, str]) -> dict[str, str]:
+def _pretrain_defaults(given: dict[str, str]) -> dict[str, str]:
+    """Overrides that follow from the user's own, which then override them."""
+    defaults = {f"{phase}steps": "null" for phase in ("", "phase2.") if f"{phase}epochs" in given}
     if given.get("init", "null") != "null":
-        return {"recipe": "continue"}  # and no model: the sizes come from init
+        return defaults | {"recipe": "continue"}  # and no model: the sizes come from init
     model = given.get("model", "base")
-    return {"model": model, "recipe": "nvidia" if model in ("base", "large") else "paper"}
+    return defaults | {"model": model, "recipe": "nvidia" if model in ("base", "large") else "paper"}
 
 
 COMMANDS = {
@@ -38,11 +41,12 @@ COMMANDS = {
         PretrainSettings,
         "bertforge.train.pretrain",
         groups=("model", "optimizer", "recipe"),
-        default_groups=_pretrain_groups,
+        defaults=_pretrain_defaults,
         starts_ranks=True,
     ),
     "export": Command("turn a checkpoint into a Hugging Face folder", ExportSettings, "bertforge.train.export"),
     "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "bertforge.tasks.fill_mask"),
+    "sync": Command("upload a run to W&B", SyncSettings, "bertforge.train.sync", positional="run"),
     "doctor": Command(
         "check this machine's GPUs, kernels and links", MachineSettings, "bertforge.train.doctor", starts_ranks=True
     ),

@@ -69,7 +69,7 @@ def compose_settings(name: str, arguments: Arguments) -> Any:
     if arguments.config_dir is not None and not os.path.isdir(arguments.config_dir):
         raise UserError(f"--config-dir {arguments.config_dir}: no such folder. Name one that holds, say, recipe/.")
     texts, overrides = {}, {}
-    for key, value in (command.default_groups(arguments.overrides) | arguments.overrides).items():
+    for key, value in (command.defaults(arguments.overrides) | arguments.overrides).items():
         if key in command.groups:
             if value not in (options := group_options(key, arguments.config_dir)):
                 raise UserError(f"{key}={value} is not known. Choose from {', '.join(options)}.")

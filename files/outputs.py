@@ -1,11 +1,10 @@
 """Writing results so that a crash leaves either the whole result or none of it."""
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +45,8 @@ def new_folder(path: Path) -> Iterator[Path]:
             if file.is_file():
                 _flush_to_disk(file)
         temporary.rename(path)
+        with suppress(OSError):  # not every file system can, and older results are deleted only after this
+            _flush_to_disk(path.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 
@@ -59,20 +60,3 @@ def visible_entries(out: Path) -> list[str]:
 def require_empty(out: Path) -> None:
     if entries := visible_entries(out):
         raise UserError(f"out={out} already holds other files, such as {entries[0]}. Choose a new or empty folder.")
-
-
-@contextmanager
-def exclusive(out: Path) -> Iterator[None]:
-    """Keeps a second job out of the folder. The kernel drops the lock when its holder dies."""
-    out.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(out, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another job is writing to out={out}. Wait for it, or choose another out.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
-        yield
-    finally:
-        os.close(descriptor)

@@ -93,11 +93,11 @@ def _shared_arguments(x: Tensor, draw: DropoutDraw) -> dict[str, Any]:
     tokens, hidden = x.shape
     width = max(8, 1 << (hidden - 1).bit_length())
     # The interpreter's cost is per program, and a GPU's is in registers.
-    elements = max(width, 1 << 15 if triton.knobs.runtime.interpret else 1 << 10)
+    elements = max(width, 1 << 15 if triton.knobs.runtime.interpret else min(4 * width, 1 << 10))
     return {
         "tokens": tokens, "seed": draw.seed, "threshold": draw.threshold, "keep_scale": draw.scale,
         "HIDDEN": hidden, "WIDTH": width, "ROWS": elements // width, "DROPOUT": draw.threshold > 0,
-        "num_warps": min(elements // 256, 16),
+        "num_warps": min(max(elements // 256, 1), 16),
     }  # fmt: skip
 
 

@@ -79,7 +79,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     try:
         safetensors.torch.save_file(dict(tensors), path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
-        raise UserError(f"{path} could not be written ({error}). Free some disk space, and run again.") from None
+        raise OSError(None, str(error), str(path)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
 
 

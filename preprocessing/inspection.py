@@ -19,7 +19,6 @@ _ROWS_AT_A_TIME = 16 * BATCH_ROWS
 def _measure(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
     split.check_files(whole=True)
     counts: Counter[str] = Counter()
-    targets = np.zeros(len(tokenizer), np.int64)
     for start in range(0, len(split), _ROWS_AT_A_TIME):
         rows = split.take(np.arange(start, min(start + _ROWS_AT_A_TIME, len(split))))
         ids, lengths = ragged.from_arrow(rows["input_ids"])
@@ -27,7 +26,7 @@ def _measure(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
         originals, _ = ragged.from_arrow(rows["masked_ids"])
         shown = ids[positions + np.repeat(ragged.offsets_of(lengths)[:-1], masked_counts)]
         labels = rows["next_sentence_label"].to_numpy()
-        targets += np.bincount(originals, minlength=len(tokenizer))
+        counts["masked"] += len(originals)
         counts["mask"] += int(np.count_nonzero(shown == tokenizer.mask))
         counts["kept"] += int(np.count_nonzero(shown == originals))
         counts["visible"] += int(np.count_nonzero(tokenizer.is_ordinary[ids]))
@@ -37,7 +36,7 @@ def _measure(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
     def ratio(part: float, whole: int) -> float | None:
         return round(part / whole, 5) if whole else None
 
-    masked, seen = int(targets.sum()), targets[targets > 0]
+    masked = counts["masked"]
     return {
         "rows": len(split),
         "tokens": split.tokens,
@@ -47,7 +46,6 @@ def _measure(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
         "random_token_share": ratio(masked - counts["mask"] - counts["kept"], masked),
         "unchanged_share": ratio(counts["kept"], masked),
         "not_next_share": ratio(counts["not_next"], counts["pairs"]),
-        "unigram_loss": ratio(float(seen @ np.log(masked / seen)), masked),
     }
 
 

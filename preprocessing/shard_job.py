@@ -13,6 +13,7 @@ import numpy as np
 from bertforge.files import keys, outputs
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
+from bertforge.files.locks import exclusive
 from bertforge.files.processes import usable_cores
 from bertforge.preprocessing import corpus, shards, shuffle, splits
 from bertforge.preprocessing.beam_stage import run_stage
@@ -57,7 +58,7 @@ def _folder_of(out: Path, seq_len: int, settings: PreprocessSettings) -> Path:
 
 
 def _describe_corpus(
-    read: list[Tokenized], table: splits.DocumentTable, settings: PreprocessSettings
+    read: list[Tokenized], table: splits.DocumentTable, settings: PreprocessSettings, tokenizer: Tokenizer
 ) -> dict[str, Any]:
     usable = int(np.count_nonzero((table.fates == splits.TRAIN) & (table.lengths > 1)))
     if usable < splits.documents_needed(settings) and settings.pairs != "none":
@@ -66,8 +67,10 @@ def _describe_corpus(
             f"tokens or more, too few for pairs={settings.pairs}, which needs {splits.documents_needed(settings)}. "
             "Add text, set format= if its documents were not told apart, or use pairs=none."
         )
-    tokens, unknown = int(table.lengths.sum()), sum(part.unknown_tokens for part in read)
-    if unknown == tokens:
+    counts = np.sum([part.counts for part in read], axis=0)
+    tokens, unknown = int(counts.sum()), int(counts[tokenizer.unk])
+    ordinary = counts[tokenizer.is_ordinary & (counts > 0)]
+    if not len(ordinary):
         raise UserError(
             f"tokenizer={settings.tokenizer} knows no word of this corpus. Make one with `bertforge vocab`."
         )
@@ -83,6 +86,7 @@ def _describe_corpus(
         "sentences": sum(part.sentences for part in read),
         "tokens": tokens,
         "unknown_tokens": unknown,
+        "unigram_loss": round(float(ordinary @ np.log(ordinary.sum() / ordinary) / ordinary.sum()), 4),
         "train_tokens": table.tokens(splits.TRAIN),
         "validation_tokens": table.tokens(splits.VALIDATION),
     }
@@ -149,7 +153,7 @@ def _build(files: list[Path], settings: PreprocessSettings, tokenizer: Tokenizer
         if len(finished) == len(settings.seq_len):
             log.info("%s already holds these shards", out)
             return
-        statistics = _describe_corpus(read, table, settings)
+        statistics = _describe_corpus(read, table, settings, tokenizer)
         counts = (statistics[name] for name in ("documents", "duplicate_documents", "tokens"))
         log.info("{:,} documents ({:,} dropped as duplicates), {:,} tokens".format(*counts))
 
@@ -172,5 +176,5 @@ def run(settings: PreprocessSettings) -> None:
     outputs.visible_entries(out)
     files = corpus.find_files(settings)
     tokenizer = load_tokenizer(ModelSource(settings.tokenizer, "tokenizer"))
-    with outputs.exclusive(out):
+    with exclusive(out):
         _build(files, settings, tokenizer, out)

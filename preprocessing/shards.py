@@ -120,13 +120,15 @@ class Split:
         return int(self._row_offsets[-1])
 
     def check_files(self, whole: bool = False) -> None:
-        """Finds missing and truncated shards; with `whole`, also reads every byte."""
+        """Finds missing and truncated shards, and reads the first rows; with `whole`, also reads every byte."""
         for entry in self.entries:
             path = self._folder / entry.file
             if not path.is_file():
                 raise _damaged(path, "the manifest lists this shard, but it is missing")
             if path.stat().st_size != entry.bytes:
                 raise _damaged(path, f"the shard has {path.stat().st_size:,} bytes, not {entry.bytes:,}")
+            if entry is self.entries[0] and len(self):
+                self._batch(0)
             if whole and hashlib.sha256(path.read_bytes()).hexdigest() != entry.sha256:
                 raise _damaged(path, _BAD_CHECKSUM)
 
@@ -181,6 +183,7 @@ class ShardSet:
         try:
             self.settings: dict[str, Any] = self.manifest["settings"]
             self.seq_len: int = self.settings["seq_len"]
+            self.unigram_loss: float = self.manifest["corpus"]["unigram_loss"]
             fingerprint = self.manifest["tokenizer"]["fingerprint"]
             entries = [[ShardEntry(**entry) for entry in self.manifest[split]["shards"]] for split in SPLITS]
         except (KeyError, TypeError) as error:

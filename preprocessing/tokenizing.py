@@ -38,8 +38,8 @@ class TokenBlock:
 class Tokenized:
     blocks: list[TokenBlock]
     kinds: Counter[str]
+    counts: np.ndarray  # by id
     sentences: int = 0
-    unknown_tokens: int = 0
 
 
 def _blocks(documents: Iterable[tuple[int, Document]]) -> Iterator[list[tuple[int, Document]]]:
@@ -67,7 +67,7 @@ def split_sentences(document: Document, language: str) -> list[str]:
 
 
 def tokenize(spans: list[corpus.Span], settings: PreprocessSettings, tokenizer: Tokenizer, scratch: Path) -> Tokenized:
-    result = Tokenized([], Counter())
+    result = Tokenized([], Counter(), np.zeros(len(tokenizer), np.int64))
     path = scratch / f"tokens-{spans[0].file_index}-{spans[0].start}.arrow"
     schema = pa.schema({"sentences": pa.list_(pa.from_numpy_dtype(tokenizer.dtype))})
     documents = ((span.file_index, text) for span in spans for text in corpus.read_span(span, settings, result.kinds))
@@ -85,5 +85,5 @@ def tokenize(spans: list[corpus.Span], settings: PreprocessSettings, tokenizer: 
             hashes = np.frombuffer(digests, np.uint64)
             result.blocks.append(TokenBlock(path, len(result.blocks), file_indexes, np.diff(bounds)[filled], hashes))
             result.sentences += len(sentence_lengths)
-            result.unknown_tokens += int(np.count_nonzero(ids == tokenizer.unk))
+            result.counts += np.bincount(ids, minlength=len(tokenizer))
     return result

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Pretrains BERT-Large with one task per GPU. Submit it again to resume.
+# Pretrains BERT-Large with one task per GPU, and requeues itself until the model is exported.
 #
 #   sbatch [sbatch flags] slurm/pretrain_large.sh [key=value ...]
 #   sbatch --nodes=8 --account=lab slurm/pretrain_large.sh data=/scratch/shards out=/scratch/large
@@ -12,6 +12,8 @@
 #SBATCH --cpus-per-gpu=4
 #SBATCH --mem=0
 #SBATCH --open-mode=append
+#SBATCH --requeue
+#SBATCH --signal=USR1@300
 set -euo pipefail
 
 fail() {
@@ -22,17 +24,29 @@ fail() {
 [[ ${SLURM_JOB_ID:-} ]] || fail "this is a batch script. Submit it with: sbatch slurm/pretrain_large.sh"
 
 # Later values win, so the user's arguments override these.
-defaults=(data=data/shards out=runs/large)
-data=data/shards
-size=(model=large recipe=nvidia)
+model=${BERTFORGE_MODEL:-large}
+data=data/shards out=runs/$model
+defaults=(data="$data" out="$out")
+size=(model="$model" recipe=nvidia)
 for argument; do
     case $argument in
     data=*) data=${argument#data=} ;;
+    out=*) out=${argument#out=} ;;
     init=*) size=() ;; # its sizes come from the model, and its recipe is a gentle one
     esac
 done
 [[ -d ${data/#\~/$HOME} ]] || fail "there are no shards in $data (looking from $PWD). Set data=FOLDER, or make them with:
   bertforge preprocess input=YOUR_CORPUS tokenizer=google-bert/bert-large-uncased seq_len=[128,512] out=$(printf %q "$data")"
+
+if [[ ${BERTFORGE_MODULES:-} ]]; then
+    type module &>/dev/null || fail "BERTFORGE_MODULES is set, but there is no module command. Load them before sbatch."
+    set +u
+    # shellcheck disable=SC2086 # a list of words
+    module load $BERTFORGE_MODULES
+    set -u
+fi
+read -ra container <<<"${BERTFORGE_CONTAINER:-}"
+read -ra srun_flags <<<"${BERTFORGE_SRUN_FLAGS:-}"
 
 # $0 is Slurm's copy of this script, so the checkout is found through the job's record.
 find_bertforge() {
@@ -44,8 +58,11 @@ find_bertforge() {
     done
     return 1
 }
-bertforge=$(find_bertforge) ||
+if [[ ${BERTFORGE_CONTAINER:-} || ${BERTFORGE_SRUN_FLAGS:-} == *--container* ]]; then
+    bertforge=${BERTFORGE:-bertforge} # the one inside
+elif ! bertforge=$(find_bertforge); then
     fail "cannot find ${BERTFORGE:-bertforge}. Activate its environment before sbatch, or set BERTFORGE to its path."
+fi
 
 visible=${CUDA_VISIBLE_DEVICES:-}
 commas=${visible//[^,]/}
@@ -62,6 +79,28 @@ export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus < $(nproc) / tasks ? cpus : ($
 # srun would take these as new requests, at odds with a --gres flag. Without them every task sees all its node's GPUs,
 # which NCCL needs. The ranks' places must come from Slurm, and not from the shell that submitted the job.
 unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK RANK WORLD_SIZE
-exec srun --export=ALL --kill-on-bad-exit=1 --nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * tasks)) \
-    --ntasks-per-node="$tasks" --cpus-per-task="$cpus" \
-    "$bertforge" pretrain "${defaults[@]}" ${size[@]+"${size[@]}"} "$@"
+
+# Slurm signals the tasks itself. This shell only has to outlive them, and to pass on a USR1 that was sent to it.
+trap : TERM
+trap 'kill -USR1 $! 2>/dev/null || true' USR1
+srun --export=ALL --kill-on-bad-exit=1 --nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * tasks)) \
+    --ntasks-per-node="$tasks" --cpus-per-task="$cpus" ${srun_flags[@]+"${srun_flags[@]}"} \
+    ${container[@]+"${container[@]}"} "$bertforge" pretrain "${defaults[@]}" ${size[@]+"${size[@]}"} "$@" &
+until wait $! && status=0 || status=$?; ! kill -0 $! 2>/dev/null; do :; done # a trap ends `wait` early
+
+# 75: saved and stopped on a signal. Over 130: a task or a node was lost. Anything else is success or a real error.
+((status == 75 || status > 130)) || exit $status
+record=$(scontrol show job "$SLURM_JOB_ID") || exit $status
+[[ $record =~ JobState=RUNNING|Reason=TimeLimit ]] || exit $status # cancelled, or already requeued by Slurm
+
+# A job that keeps ending at the same checkpoint is not unlucky, but broken.
+out=${out/#\~/$HOME}
+checkpoints=("$out"/checkpoints/step-*[0-9])
+attempt="$SLURM_JOB_ID ${checkpoints[-1]##*/}"
+mkdir -p "$out"
+echo "$attempt" >>"$out/.attempts"
+(($(grep -cxF "$attempt" "$out/.attempts") <= ${BERTFORGE_RETRIES:-3})) ||
+    fail "the job ended again without a new checkpoint, and is not requeued. Mend the cause above and submit it again."
+echo "requeueing job $SLURM_JOB_ID"
+scontrol requeue "$SLURM_JOB_ID"
+exit $status

@@ -1,10 +1,12 @@
 """Checkpoints: a Hugging Face folder plus the optimizer's moments under the same names, so any ranks can load one."""
 
+import json
 import logging
 import re
 import shutil
 import zlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from bertforge.preprocessing.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-STATE = "state.json"
+STATE, BEST = "state.json", "best"
 
 
 def _checksum(path: Path) -> int:
@@ -35,25 +37,35 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
 
 
 def write_checkpoint(
-    folder: Path,
+    target: Path,
     config: BertConfig,
     tokenizer: Tokenizer,
     weights: Mapping[str, Tensor],
     moments: Mapping[str, Mapping[str, Tensor]],
     state: dict[str, Any],
 ) -> None:
-    with outputs.new_folder(folder / f"step-{state['step']:08}") as temporary:
+    with outputs.new_folder(target) as temporary:
         huggingface.write_model(temporary, config, weights)
-        tokenizer.save(temporary, config.max_positions)
+        # Later positions are untrained, so the tokenizer should warn of, or truncate, longer texts.
+        tokenizer.save(temporary, state["longest_trained"])
         for name, tensors in moments.items():
             huggingface.write_tensors(temporary / f"{name}.safetensors", tensors)
         checksums = {path.name: _checksum(path) for path in sorted(temporary.iterdir())}
-        outputs.write_json(temporary / STATE, {"format_version": FORMAT_VERSION, **state, "crc32": checksums})
+        state = {"format_version": FORMAT_VERSION, **state, "crc32": checksums}
+        outputs.write_json(temporary / STATE, state | {"own_crc32": zlib.crc32(json.dumps(state).encode())})
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    return read_json(checkpoint / STATE)
 
 
 def read_moment(checkpoint: Path, name: str) -> dict[str, Tensor]:
@@ -62,8 +74,10 @@ def read_moment(checkpoint: Path, name: str) -> dict[str, Tensor]:
 
 def find_damage(checkpoint: Path) -> str | None:
     try:
-        state = read_json(checkpoint / STATE)
+        state = read_state(checkpoint)
     except (UserError, FileNotFoundError):
+        state = {}
+    if state.pop("own_crc32", None) != zlib.crc32(json.dumps(state).encode()):
         return f"{checkpoint / STATE} is missing or damaged"
     if (version := state.get("format_version")) != FORMAT_VERSION:
         raise UserError(f"{checkpoint}: checkpoint format {version}, but this release reads 1. Upgrade Bertforge.")
@@ -88,6 +102,18 @@ def latest_sound(folder: Path) -> Path | None:
     return None
 
 
+def find_checkpoint(given: str, setting: str) -> Path:
+    """The checkpoint that the user named, or the latest sound one of the run that they named."""
+    path = Path(given).expanduser()
+    if (path / STATE).exists():
+        if damage := find_damage(path):
+            raise UserError(f"{damage}. Name an earlier checkpoint.")
+        return path
+    if latest := latest_sound(path / "checkpoints") or latest_sound(path):
+        return latest
+    raise UserError(f"{setting}={given} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
+
+
 def set_aside_later(folder: Path, step: int) -> None:
     """Frees the names of the damaged checkpoints after `step`, without destroying what they hold."""
     for checkpoint in list_checkpoints(folder):
@@ -97,9 +123,20 @@ def set_aside_later(folder: Path, step: int) -> None:
             checkpoint.rename(aside)
 
 
-def prune(folder: Path, keep: int, protected_steps: Collection[int]) -> None:
-    for checkpoint in list_checkpoints(folder)[:-keep]:
-        if step_of(checkpoint) not in protected_steps:
-            checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{outputs.PARTIAL}"))
-    for leftover in folder.glob(f".step-*{outputs.PARTIAL}"):
+def remove_leftovers(folder: Path) -> None:
+    for leftover in folder.glob(f".*step-*{outputs.PARTIAL}"):
         shutil.rmtree(leftover)
+
+
+def prune(folder: Path, keep: int, phase_ends: Collection[int], best: int | None) -> None:
+    if best is not None:
+        with suppress(OSError):  # a convenience, and not every file system has links
+            link = folder / f".{BEST}{outputs.PARTIAL}"
+            link.unlink(missing_ok=True)
+            link.symlink_to(path_of(folder, best).name)
+            link.replace(folder / BEST)
+    for checkpoint in list_checkpoints(folder)[:-keep]:
+        if step_of(checkpoint) not in (*phase_ends, best):
+            # Renamed first, so that a crash cannot leave half of it under its own name.
+            checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{outputs.PARTIAL}"))
+    remove_leftovers(folder)

@@ -5,35 +5,29 @@ import shutil
 from pathlib import Path
 
 from bertforge.files import outputs
-from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
-from bertforge.files.text import read_json
 from bertforge.model import huggingface
 from bertforge.preprocessing.tokenizer import load_tokenizer
 from bertforge.train import checkpoints
+from bertforge.train.model_card import model_card
 from bertforge.train.settings import ExportSettings
 
 log = logging.getLogger(__name__)
 
 
 def export_checkpoint(checkpoint: Path, out: Path) -> None:
+    source, state = ModelSource(str(checkpoint), "checkpoint"), checkpoints.read_state(checkpoint)
+    tokenizer = load_tokenizer(source)
     with outputs.new_folder(out) as temporary:
         for name in (huggingface.CONFIG, huggingface.WEIGHTS):
             shutil.copyfile(checkpoint / name, temporary / name)
-        # Later positions are untrained, so the tokenizer should warn of, or truncate, longer texts.
-        longest = read_json(checkpoint / checkpoints.STATE)["longest_trained"]
-        load_tokenizer(ModelSource(str(checkpoint), "checkpoint")).save(temporary, longest)
+        tokenizer.save(temporary, state["longest_trained"])
+        card = model_card(huggingface.read_config(source), tokenizer.normalization["do_lower_case"], state)
+        outputs.write_text(temporary / "README.md", card)
     log.info("wrote the model to %s", out)
 
 
 def run(settings: ExportSettings) -> None:
-    given, out = Path(settings.checkpoint).expanduser(), Path(settings.out).expanduser()
+    out = Path(settings.out).expanduser()
     outputs.require_empty(out)
-    if (given / checkpoints.STATE).exists():
-        if damage := checkpoints.find_damage(given):
-            raise UserError(f"{damage}. Export an earlier checkpoint.")
-        export_checkpoint(given, out)
-    elif latest := checkpoints.latest_sound(given / "checkpoints") or checkpoints.latest_sound(given):
-        export_checkpoint(latest, out)
-    else:
-        raise UserError(f"checkpoint={given} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
+    export_checkpoint(checkpoints.find_checkpoint(settings.checkpoint, "checkpoint"), out)

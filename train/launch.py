@@ -14,12 +14,19 @@ import torch
 from bertforge.files.errors import UserError
 from bertforge.files.processes import PARENT_VARIABLE, usable_cores
 from bertforge.kernels.devices import device_type
+from bertforge.train import signals
 from bertforge.train.placement import RENDEZVOUS_VARIABLE, Placement, launched_placement
 from bertforge.train.ranks import Ranks, join_ranks
 
 
 def _wait_for_all(ranks: list[subprocess.Popen]) -> None:
+    forwarded: set[int] = set()
     while True:
+        # A terminal gives Ctrl-C to the ranks as well, and a second one would cut their save short.
+        for number in signals.received - forwarded:
+            forwarded.add(number)
+            for rank in ranks:
+                rank.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
         codes = [rank.poll() for rank in ranks]
         for index, code in enumerate(codes):
             if code and code < 0:
@@ -27,7 +34,8 @@ def _wait_for_all(ranks: list[subprocess.Popen]) -> None:
                 name = signal.Signals(-code).name
                 raise UserError(f"rank {index} was ended by {name}{hint}. The same command resumes the run.")
         if any(codes):
-            raise SystemExit(next(filter(None, codes)))  # that rank has said why
+            interrupted = signal.SIGINT in forwarded and codes[0] == signals.EXIT_STOPPED
+            raise SystemExit(signals.EXIT_INTERRUPTED if interrupted else next(filter(None, codes)))  # it has said why
         if None not in codes:
             return
         time.sleep(0.05)
@@ -46,9 +54,11 @@ def run_local_ranks(command: list[str], count: int) -> None:
         }
         ranks: list[subprocess.Popen] = []
         try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)  # inherited: a rank unblocks them when ready
             for rank in map(str, range(count)):
                 environment = {**defaults, **os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
                 ranks.append(subprocess.Popen(command, env=environment))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
             _wait_for_all(ranks)
         finally:
             for process in ranks:

@@ -2,19 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
+from bertforge.files.keys import differences
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
 from bertforge.preprocessing.draws import draw
 from bertforge.preprocessing.shards import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
+from bertforge.train import checkpoints
 from bertforge.train.order import rows_at
+from bertforge.train.origin import Origin
 from bertforge.train.settings import PretrainSettings
 
 _SIZES = ("layers", "hidden", "heads", "intermediate", "max_positions")
@@ -37,10 +42,23 @@ class Phase:
     def last_step(self) -> int:
         return self.steps_before + self.steps
 
-    def rows_of(self, step: int) -> np.ndarray:
-        """The step's batch, as numbers of training rows."""
-        place = (step - self.steps_before - 1) * self.batch_size
-        return rows_at(len(self.shards.train), int(draw(self.seed, self.steps_before)[0]), place, self.batch_size)
+    def rows_from(self, place: int) -> np.ndarray:
+        """The batch that follows `place` rows taken, as numbers of training rows."""
+        return rows_at(len(self.shards.train), int(draw(self.seed, self.shards.seq_len)[0]), place, self.batch_size)
+
+    def describe(self) -> str:
+        epochs = self.steps * self.batch_size / len(self.shards.train)
+        return (
+            f"length {self.shards.seq_len}: {self.steps:,} steps of {self.batch_size:,} rows at lr {self.lr:g}, about "
+            f"{epochs * self.shards.train.tokens:,.0f} tokens, {epochs * self.shards.settings['dupe_factor']:,.2f} "
+            "passes over the original text"
+        )
+
+    def warnings(self) -> Iterator[str]:
+        if self.batch_size > len(self.shards.train):
+            yield f"a batch is over all {len(self.shards.train):,} rows of {self.shards.folder}: lower batch_size"
+        if not len(self.shards.validation):
+            yield f"{self.shards.folder} has no validation rows, so this run is not validated"
 
     def lr_at(self, step: int) -> float:
         """As in Google's and NVIDIA's code, the decay counts from the phase's start and not from the warm-up's end."""
@@ -56,7 +74,7 @@ class Plan:
     config: BertConfig
     tokenizer: Tokenizer
     phases: list[Phase]
-    init: ModelSource | None
+    init: Origin | None
 
     @property
     def last_step(self) -> int:
@@ -69,14 +87,41 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What makes this the same job as another, under the user's names for it. The rest may change on a resume."""
         settings = self.settings
-        identity = {"data": " ".join(phase.shards.fingerprint for phase in self.phases), "init": settings.init}
+        identity: dict[str, Any] = {"data": " ".join(phase.shards.fingerprint for phase in self.phases)}
+        for name in ("init", "resume_from", "decay_power", "clip_norm", "seed"):
+            identity[name] = getattr(settings, name)
         identity |= {f"model.{name}": getattr(self.config, name) for name in (*_SIZES, "dropout")}
         identity |= {f"optimizer.{name}": value for name, value in dataclasses.asdict(settings.optimizer).items()}
-        for name in ("steps", "batch_size", "warmup", "decay_power", "clip_norm", "seed"):
-            identity[name] = getattr(settings, name)
+        identity |= {name: getattr(self.phases[0], name) for name in ("steps", "batch_size", "warmup")}
         for phase in self.phases[1:]:
             identity |= {f"phase2.{name}": getattr(phase, name) for name in ("steps", "batch_size", "lr", "warmup")}
         return identity
+
+    def branch_point(self) -> Path | None:
+        """The checkpoint that `resume_from` names. Looked at only until the branch has one of its own."""
+        if not self.settings.resume_from:
+            return None
+        checkpoint = checkpoints.find_checkpoint(self.settings.resume_from, "resume_from")
+        source = ModelSource(str(checkpoint), "resume_from")
+        stored, wanted = (
+            {f"model.{name}": getattr(one, name) for name in _SIZES}
+            for one in (huggingface.read_config(source), self.config)
+        )
+        if difference := differences(stored, wanted):
+            raise UserError(f"{source} is another model: {difference}. Give the same model= or init= as that run had.")
+        if load_tokenizer(source).fingerprint != self.tokenizer.fingerprint:
+            raise UserError(f"{source} has another tokenizer than data={self.settings.data}. Use shards made with it.")
+        if (step := checkpoints.read_state(checkpoint)["step"]) >= self.last_step:
+            raise UserError(f"{source} is at step {step}, and this run ends at {self.last_step}. Raise steps.")
+        return checkpoint
+
+
+def _length(steps: int | None, epochs: float | None, batch_size: int, shards: ShardSet, prefix: str) -> int:
+    if steps is not None:
+        return steps
+    if epochs is None:
+        raise UserError(f"{prefix}steps has no value. Set {prefix}steps or {prefix}epochs.")
+    return math.ceil(epochs * len(shards.train) / batch_size)
 
 
 def _phases(settings: PretrainSettings) -> list[Phase]:
@@ -84,23 +129,25 @@ def _phases(settings: PretrainSettings) -> list[Phase]:
     if len(others) > 1:
         raise UserError(f"data={settings.data} holds {len(others) + 1} lengths, and a run takes one or two. Name one.")
     second, shared = settings.phase2, (settings.decay_power, settings.seed)
-    phases = [Phase(first, 0, settings.steps, settings.batch_size, settings.optimizer.lr, settings.warmup, *shared)]
-    if others and second.steps:
+    steps = _length(settings.steps, settings.epochs, settings.batch_size, first, "")
+    phases = [Phase(first, 0, steps, settings.batch_size, settings.optimizer.lr, settings.warmup, *shared)]
+    if others and (more := _length(second.steps, second.epochs, second.batch_size, others[0], "phase2.")):
         lr = settings.optimizer.lr * second.lr_share if second.lr is None else second.lr
-        phases.append(Phase(others[0], settings.steps, second.steps, second.batch_size, lr, second.warmup, *shared))
+        phases.append(Phase(others[0], steps, more, second.batch_size, lr, second.warmup, *shared))
     return phases
 
 
-def _config(settings: PretrainSettings, init: ModelSource | None, tokenizer: Tokenizer) -> BertConfig:
+def _config(settings: PretrainSettings, init: Origin | None, tokenizer: Tokenizer) -> BertConfig:
     sizes = {name: value for name in _SIZES if (value := getattr(settings.model, name)) is not None}
     if init:
-        config = huggingface.read_config(init)
         for name, value in sizes.items():
-            if value != getattr(config, name):
+            stored = getattr(init.config, name)
+            if value != stored and not (name == "max_positions" and value > stored):
                 raise UserError(
-                    f"{init} has {name}={getattr(config, name)}, but model.{name} is {value}. "
-                    "Leave model= out: the sizes come from init."
+                    f"{init.source} has {name}={stored}, but model.{name} is {value}. "
+                    "Leave it out: the sizes come from init."
                 )
+        config = dataclasses.replace(init.config, **sizes, vocab_size=max(init.config.vocab_size, len(tokenizer)))
     elif missing := [name for name in _SIZES[:4] if name not in sizes]:
         raise UserError(f"model.{missing[0]} has no value. Choose a size, such as model=base.")
     else:
@@ -110,19 +157,21 @@ def _config(settings: PretrainSettings, init: ModelSource | None, tokenizer: Tok
     return dataclasses.replace(config, dropout=settings.model.dropout, attention_dropout=settings.model.dropout)
 
 
+def _foreign_tokenizer(shards: ShardSet, owner: object) -> UserError:
+    return UserError(
+        f"the shards in {shards.folder} were made with another tokenizer than that of {owner}, so their ids mean "
+        f"other words. Run `bertforge preprocess` with tokenizer={owner}."
+    )
+
+
 def _check_phase(shards: ShardSet, plan: Plan) -> None:
-    owner = plan.settings.init or plan.phases[0].shards.folder / "tokenizer"
     if shards.tokenizer.fingerprint != plan.tokenizer.fingerprint:
-        raise UserError(
-            f"the shards in {shards.folder} were made with another tokenizer than that of {owner}, so their ids mean "
-            f"other words. Run `bertforge preprocess` with tokenizer={owner}."
-        )
+        raise _foreign_tokenizer(shards, plan.phases[0].shards.folder / "tokenizer")
     if shards.seq_len > plan.config.max_positions:
-        remedy = "" if plan.init else f"Set model.max_positions={shards.seq_len}, or "
         raise UserError(
             f"the shards in {shards.folder} have rows of up to {shards.seq_len} tokens, but the model has only "
-            f"{plan.config.max_positions} positions. {remedy}{'run' if remedy else 'Run'} `bertforge preprocess` "
-            f"with seq_len={plan.config.max_positions}."
+            f"{plan.config.max_positions} positions. Set model.max_positions={shards.seq_len}, or run "
+            f"`bertforge preprocess` with seq_len={plan.config.max_positions}."
         )
     if shards.seq_len > (plan.settings.micro_batch_tokens or math.inf):
         raise UserError(
@@ -137,11 +186,10 @@ def make_plan(settings: PretrainSettings) -> Plan:
     if len(settings.optimizer.betas) != 2:
         raise UserError(f"optimizer.betas={settings.optimizer.betas} must be two numbers, such as [0.9,0.999].")
     phases = _phases(settings)
-    init = ModelSource(settings.init, "init") if settings.init else None
-    config = _config(settings, init, phases[0].shards.tokenizer)
-    plan = Plan(settings, config, load_tokenizer(init) if init else phases[0].shards.tokenizer, phases, init)
-    if len(plan.tokenizer) > config.vocab_size:
-        raise UserError(f"{init}: its tokenizer has more pieces than its model. Restore the folder from its source.")
+    tokenizer, init = phases[0].shards.tokenizer, Origin.open(settings.init) if settings.init else None
+    if init and init.new_ids(tokenizer) is None:
+        raise _foreign_tokenizer(phases[0].shards, settings.init)
+    plan = Plan(settings, _config(settings, init, tokenizer), tokenizer, phases, init)
     for phase in phases:
         _check_phase(phase.shards, plan)
     return plan

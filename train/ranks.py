@@ -2,9 +2,10 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -15,9 +16,17 @@ from torch import Tensor
 from bertforge.files.errors import LostRankError
 from bertforge.kernels.devices import claim_device
 from bertforge.train.placement import Placement
+from bertforge.train.signals import Stopped
 
-_TIMEOUT = timedelta(minutes=30)  # the others wait this long while rank 0 writes a checkpoint
+_TIMEOUT = timedelta(minutes=30)  # for start-up; in training the watchdog acts sooner
 _LOST_PEER = re.compile(r"by peer|Broken pipe|Timed out waiting")
+
+
+@dataclass
+class Stages:
+    """Counted alike on every rank, so the watchdog can see which one lags."""
+
+    stages: int = 0
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,9 @@ class Ranks:
     size: int
     local_size: int
     device: torch.device
+    store: Any = None  # where the ranks met
+    progress: Stages = field(default_factory=Stages)
+    host: str = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
     @property
     def is_first(self) -> bool:
@@ -33,8 +45,13 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
+        self.progress.stages += 1
         dist.all_reduce(tensor)
         return tensor
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether some rank has raised it."""
+        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
     def from_first(self, value: Any) -> Any:
         """Rank 0's value, on every rank."""
@@ -57,17 +74,21 @@ def join_ranks(placement: Placement, device_type: str) -> Iterator[Ranks]:
     device = claim_device(device_type, placement.local_rank)
     # DeepSpeed reads its place from these.
     os.environ.update(RANK=str(placement.rank), WORLD_SIZE=str(placement.size), LOCAL_RANK=str(placement.local_rank))
-    options: dict[str, Any] = (
-        {"init_method": placement.rendezvous} if placement.rendezvous else {"store": dist.HashStore()}
-    )
+    options: dict[str, Any] = {"rank": placement.rank, "world_size": placement.size, "timeout": _TIMEOUT}
     if device.type == "cuda":
         options["device_id"] = device
     elif placement.size == 1 and os.path.exists("/sys/class/net/lo"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
     try:
-        dist.init_process_group(backend, rank=placement.rank, world_size=placement.size, timeout=_TIMEOUT, **options)
-        yield Ranks(placement.rank, placement.size, placement.local_size, device)
+        store: Any = dist.HashStore()
+        if placement.rendezvous:
+            store = next(dist.rendezvous(placement.rendezvous, placement.rank, placement.size, timeout=_TIMEOUT))[0]
+        dist.init_process_group(backend, store=dist.PrefixStore("group", store), **options)
+        yield Ranks(placement.rank, placement.size, placement.local_size, device, store)
+    except Stopped:
+        dist.destroy_process_group()
+        raise
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
             raise

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,8 @@ class RunFolder:
         stored = self._stored_job()
         if stored and (difference := keys.differences(stored.get("job", {}), plan.identity())):
             raise UserError(
-                f"out={self.path} holds a different run: {difference}. Choose another out, or keep those values."
+                f"out={self.path} holds a different run: {difference}. Keep those values, or branch "
+                "with resume_from= and another out."
             )
 
     def start(self, plan: Plan, step: int) -> str:
@@ -53,18 +55,27 @@ class RunFolder:
         outputs.write_text(
             self.path / "config.yaml", yaml.safe_dump(dataclasses.asdict(plan.settings), sort_keys=False)
         )
-        # Steps after the checkpoint will be taken again. A line with no end was being written when the job died.
-        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.is_file() else []
-        outputs.write_text(self._metrics, "".join(line for line in lines if _step_of(line) <= step))
+        # Steps after the checkpoint will be taken again, and with none, so will the validation at step 0.
+        kept = (row for row in self.read_metrics() if step > 0 and row["step"] <= step)
+        outputs.write_text(self._metrics, "".join(f"{json.dumps(row)}\n" for row in kept))
         return run_id
 
+    def read_record(self) -> tuple[str, dict[str, Any]]:
+        """(the run's id, its config)"""
+        if not self._record.is_file():
+            raise UserError(f"{self.path} is not a run: it has no run.json. Name the out of `bertforge pretrain`.")
+        return read_json(self._record)["id"], yaml.safe_load((self.path / "config.yaml").read_bytes())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        rows = []
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.is_file() else []:
+            with suppress(ValueError):  # the job died while it wrote this line
+                rows.append(json.loads(line))
+        return rows
+
     def append_metrics(self, row: dict[str, Any]) -> None:
-        with self._metrics.open("a") as file:
-            file.write(json.dumps(row, allow_nan=False) + "\n")
-
-
-def _step_of(line: str) -> float:
-    try:
-        return json.loads(line)["step"] if line.endswith("\n") else float("inf")
-    except (ValueError, KeyError, TypeError):
-        return float("inf")
+        try:
+            with self._metrics.open("a") as file:
+                file.write(json.dumps(row, allow_nan=False) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._metrics)) from None

@@ -1,4 +1,4 @@
-"""The keys of `pretrain`, `export` and `doctor`. The groups in conf/ give the defaults that are missing here."""
+"""The keys of `pretrain`, `export`, `sync` and `doctor`. The groups in conf/ give the defaults that are missing."""
 
 from dataclasses import dataclass, field
 
@@ -26,7 +26,8 @@ class OptimizerSettings:
 
 @dataclass
 class SecondPhaseSettings:
-    steps: int = key(REQUIRED, "steps on the longer shards, if data holds two lengths; 0 skips them", least=0)
+    steps: int | None = key(None, "steps on the longer shards, if data holds two lengths; 0 skips them", least=0)
+    epochs: float | None = key(None, "instead of phase2.steps, passes over those shards", least=0)
     batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1)
     lr: float | None = key(None, "peak learning rate; null is lr_share of optimizer.lr", least=0)
     lr_share: float = key(1.0, "see phase2.lr", least=0)
@@ -36,7 +37,16 @@ class SecondPhaseSettings:
 @dataclass
 class CheckpointSettings:
     every: int = key(REQUIRED, "steps between checkpoints; 0 saves only at the end of a phase", least=0)
-    keep: int = key(3, "latest checkpoints to keep, besides each phase's last", least=1)
+    minutes: float = key(30.0, "also save when this long has passed since the last; 0 does not", least=0)
+    keep: int = key(3, "latest checkpoints to keep, besides each phase's last and the best", least=1)
+    best: bool = key(True, "save and keep the step with the lowest validation masked-LM loss")
+
+
+@dataclass
+class HealthSettings:
+    max_skips: int = key(5, "stop after this many non-finite gradients in a row (16 more in fp16)", least=1)
+    loss_margin: float = key(1.5, "a masked-LM loss this much over its best counts as far above it", least=0)
+    patience: int = key(50, "stop after this many steps in a row far above the best", least=1)
 
 
 @dataclass
@@ -68,9 +78,14 @@ class PretrainSettings(MachineSettings):
     data: str = key(REQUIRED, "a folder written by `bertforge preprocess`")
     out: str = key(REQUIRED, "the run's folder; the same command on the same out resumes")
     init: str | None = key(None, "start from this run, checkpoint, Hugging Face folder or Hub name")
+    resume_from: str | None = key(None, "branch off this checkpoint or run, keeping its step and optimizer state")
+    dry_run: bool = key(False, "check the config, data and paths, print what the run would do, and stop")
     model: ModelSettings = field(default_factory=ModelSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
-    steps: int = key(REQUIRED, "optimizer steps (of the first phase, if there are two)", least=1)
+    steps: int | None = key(None, "optimizer steps (of the first phase, if there are two)", least=1)
+    epochs: float | None = key(
+        None, "instead of steps, passes over the shards, which hold dupe_factor copies", least=1e-9
+    )
     batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1, most=1 << 22)
     warmup: float = key(REQUIRED, "share of the steps over which the learning rate rises", least=0, most=1)
     decay_power: float = key(1.0, "the rate then is lr * (1 - progress) ** decay_power", least=0)
@@ -87,6 +102,8 @@ class PretrainSettings(MachineSettings):
     peak_tflops: float | None = key(None, "one device's peak, for MFU; null looks it up or measures it", least=1e-6)
     log_every: int = key(10, "steps between rows of metrics", least=1)
     profile_steps: int = key(0, "write a torch.profiler trace of this many steps to out/trace.json", least=0)
+    hang_seconds: float = key(600.0, "end the job when a rank makes no progress for this long", least=1, most=1500)
+    health: HealthSettings = field(default_factory=HealthSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
@@ -96,3 +113,9 @@ class PretrainSettings(MachineSettings):
 class ExportSettings:
     checkpoint: str = key(REQUIRED, "a checkpoint's folder, or a run's for its latest one")
     out: str = key(REQUIRED, "the Hugging Face folder to write")
+
+
+@dataclass
+class SyncSettings:
+    run: str = key(REQUIRED, "the run's folder; the word run= may be left out")
+    wandb: WandbSettings = field(default_factory=WandbSettings)

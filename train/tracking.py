@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from bertforge.train.plan import Plan
 from bertforge.train.run_folder import RunFolder
+from bertforge.train.signals import Stopped
 from bertforge.train.speed import tracing
-from bertforge.train.wandb_run import open_wandb
+from bertforge.train.wandb_run import BackgroundRun, wandb_mode
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,9 @@ class Tracker:
         self._folder = folder
         run_id = folder.start(plan, step)
         config = dataclasses.asdict(plan.settings) | {"resolved": resolved}
-        self._wandb = open_wandb(plan.settings.wandb, folder.path, run_id, config)
+        self._wandb = None
+        if wandb_mode(plan.settings.wandb) != "disabled":
+            self._wandb = BackgroundRun(plan.settings.wandb, folder.path, run_id, config, folder.read_metrics())
         in_log: dict[str, Any] = {"file": _LogLines(), "mininterval": _SECONDS_BETWEEN_LOG_LINES, "ascii": True}
         style = {"dynamic_ncols": True} if sys.stderr.isatty() else in_log
         self._bar = tqdm(total=plan.last_step, initial=step, unit="step", miniters=1, smoothing=0.1, **style)
@@ -52,7 +55,7 @@ class Tracker:
         row = {name: value if value is not None and math.isfinite(value) else None for name, value in row.items()}
         self._folder.append_metrics(row)
         if self._wandb:
-            self._wandb.log({name: value for name, value in row.items() if value is not None})
+            self._wandb.log(row)
 
     def record_training(self, step: int, metrics: dict[str, Any]) -> None:
         self._record({"step": step, **metrics})
@@ -70,4 +73,4 @@ class Tracker:
         self._open.close()
         self._bar.close()
         if self._wandb:
-            self._wandb.finish(exit_code=int(failure is not None))
+            self._wandb.finish(failed=failure not in (None, Stopped))

@@ -1,7 +1,13 @@
-"""Opening the W&B run. It gets the config and the metrics, and never the console, the code or any text."""
+"""The W&B run. It gets the config and the metrics, and never the console, the code or any text.
+
+All calls to W&B happen in a thread of their own, so that neither an error nor a hang there can reach training.
+"""
 
 import logging
 import os
+import queue
+import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +15,18 @@ from bertforge.train.settings import WandbSettings
 
 log = logging.getLogger(__name__)
 
+Row = dict[str, Any]
+_PATIENCE_SECONDS = 20  # less than Slurm's usual 30 between TERM and KILL
 
-def _has_credentials(wandb: Any) -> bool:
+
+def wandb_mode(settings: WandbSettings) -> str:
+    mode = os.environ.get("WANDB_MODE", "online") if settings.mode == "auto" else settings.mode
+    return {"dryrun": "offline", "run": "online"}.get(mode, mode)
+
+
+def has_credentials() -> bool:
     """Looked up here because W&B's own login prompts for a key, or raises where there is no terminal."""
+    import wandb
     from requests.utils import get_netrc_auth
 
     settings = wandb.Settings()
@@ -20,40 +35,77 @@ def _has_credentials(wandb: Any) -> bool:
     return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))
 
 
-def open_wandb(settings: WandbSettings, out: Path, run_id: str, config: dict[str, Any]) -> Any:
-    """The run, or None if W&B is turned off."""
-    mode = os.environ.get("WANDB_MODE", "online") if settings.mode == "auto" else settings.mode
-    if mode == "disabled":
-        return None
+def start_run(settings: WandbSettings, out: Path, run_id: str, config: Row, online: bool, patient: bool = False) -> Any:
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
-    def start(online: bool) -> Any:
-        return wandb.init(
-            project=settings.project or os.environ.get("WANDB_PROJECT", "bertforge"),
-            entity=settings.entity,
-            name=settings.name or out.resolve().name,
-            id=run_id,
-            resume="allow" if online else None,
-            mode="online" if online else "offline",
-            dir=out,
-            config=config,
-            settings=wandb.Settings(
-                console="off", silent=True, save_code=False, disable_code=True, disable_git=True, x_disable_meta=True
-            ),
-        )
-
-    run, reason = None, "as asked"
-    if mode not in ("offline", "dryrun"):
-        try:
-            run, reason = (start(online=True), "") if _has_credentials(wandb) else (None, "there is no API key")
-        except wandb.Error as error:
-            reason = f"it could not go online: {error}"
-    if run:
-        log.info("W&B: %s", run.url)
-    else:
-        run = start(online=False)
-        log.info("W&B logs offline (%s). To upload later: wandb sync %s", reason, Path(run.dir).parent)
-    # W&B drops a row whose own step is lower than the last one's, as after a resume, so the charts use our step.
+    private = {"console": "off", "save_code": False, "disable_code": True, "disable_git": True, "x_disable_meta": True}
+    limits = {} if patient else {"init_timeout": 60, "finish_timeout": _PATIENCE_SECONDS}
+    run = wandb.init(
+        project=settings.project or os.environ.get("WANDB_PROJECT", "bertforge"),
+        entity=settings.entity,
+        name=settings.name or out.resolve().name,
+        id=run_id,
+        resume="allow" if online else None,
+        mode="online" if online else "offline",
+        dir=out,
+        config=config,
+        allow_val_change=True,  # a resume may have other harmless settings
+        settings=wandb.Settings.model_validate({"silent": True, **private, **limits}),
+    )
     run.define_metric("*", step_metric="step")
     return run
+
+
+def send_new_rows(run: Any, rows: Iterable[Row]) -> int:
+    """Sends those that the run lacks, and counts them.
+
+    W&B's own step must rise. Ours is folded into it, so a row that a resume repeats is sent only once.
+    """
+    sent, first_new = 0, run.step
+    for row in rows:
+        if (position := 2 * row["step"] + ("loss" not in row)) >= first_new:
+            run.log({name: value for name, value in row.items() if value is not None}, step=position, commit=True)
+            sent += 1
+    return sent
+
+
+class BackgroundRun:
+    def __init__(self, settings: WandbSettings, out: Path, run_id: str, config: Row, earlier_rows: list[Row]) -> None:
+        self._out, self._exit_code = out, 0
+        self._rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, args=(settings, run_id, config, earlier_rows), daemon=True)
+        self._thread.start()
+
+    def _open(self, settings: WandbSettings, run_id: str, config: Row, earlier_rows: list[Row]) -> Any:
+        reason = "as asked"
+        if wandb_mode(settings) != "offline":
+            reason = "there is no API key"
+            try:
+                if has_credentials():
+                    run = start_run(settings, self._out, run_id, config, online=True)
+                    log.info("W&B: %s", run.url)
+                    send_new_rows(run, earlier_rows)  # from any stretch that was offline
+                    return run
+            except Exception as error:
+                reason = f"it could not go online: {error}"
+        log.info("W&B logs offline (%s). To upload the run: bertforge sync %s", reason, self._out)
+        return start_run(settings, self._out, run_id, config, online=False)
+
+    def _work(self, settings: WandbSettings, run_id: str, config: Row, earlier_rows: list[Row]) -> None:
+        try:
+            run = self._open(settings, run_id, config, earlier_rows)
+            send_new_rows(run, iter(self._rows.get, None))
+            run.finish(exit_code=self._exit_code)
+        except Exception as error:
+            log.warning("W&B failed (%r), and training goes on. To upload the run: bertforge sync %s", error, self._out)
+
+    def log(self, row: Row) -> None:
+        self._rows.put(row)
+
+    def finish(self, failed: bool) -> None:
+        self._exit_code = int(failed)
+        self._rows.put(None)
+        self._thread.join(_PATIENCE_SECONDS)
+        if self._thread.is_alive():
+            log.warning("W&B has not finished. To upload the rest: bertforge sync %s", self._out)

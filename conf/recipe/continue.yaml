@@ -3,11 +3,11 @@
 defaults:
   - override /optimizer: adamw_gentle
 
-steps: 10000
+epochs: 1
 batch_size: 64
 warmup: 0.06
 phase2:
-  steps: 1000
+  epochs: 0.1
   batch_size: 16
   warmup: 0.06
 checkpoint:

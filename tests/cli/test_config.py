@@ -44,6 +44,11 @@ def test_groups_compose_and_no_optimizer_inherits_anothers_rate(words, expected)
     assert (settings.optimizer.name, settings.optimizer.lr, settings.batch_size, settings.model.layers) == expected
 
 
+def test_a_length_in_epochs_replaces_the_recipes_steps():
+    settings = settings_of("pretrain", "epochs=2")
+    assert (settings.steps, settings.epochs, settings.phase2.steps) == (None, 2, 1563)
+
+
 def test_a_users_own_recipe(tmp_path):
     (tmp_path / "recipe").mkdir()
     (tmp_path / "recipe/mine.yaml").write_text("# @package _global_\ndefaults: [paper]\nsteps: 77\n")
@@ -92,7 +97,8 @@ def test_a_mistake_is_one_line_and_an_exit_code(tmp_path):
 @pytest.mark.parametrize(
     ("module", "forbidden"),
     [
-        ("cli.main", "torch apache_beam deepspeed wandb pyarrow"),
+        ("cli.main", "hydra numpy"),
+        ("cli.dispatch", "torch apache_beam deepspeed wandb pyarrow"),
         ("preprocessing.shard_job", "torch hydra"),
         ("preprocessing.inspection", "torch hydra apache_beam"),
         ("model.huggingface", "hydra deepspeed pyarrow tokenizers transformers"),

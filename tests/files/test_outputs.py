@@ -1,7 +1,6 @@
 import pytest
 
 from bertforge.files import outputs
-from bertforge.files.errors import UserError
 
 
 def test_a_folder_appears_whole_or_not_at_all(tmp_path):
@@ -12,9 +11,3 @@ def test_a_folder_appears_whole_or_not_at_all(tmp_path):
         (temporary / "whole").touch()
         assert not (tmp_path / "out").exists()
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "whole"]
-
-
-def test_a_lock_ends_with_its_holder(tmp_path):
-    for _ in range(2):
-        with outputs.exclusive(tmp_path), pytest.raises(UserError, match="another job"), outputs.exclusive(tmp_path):
-            pass

@@ -26,11 +26,16 @@ class Cluster:
             time.sleep(0.5)
         return found
 
-    def submit(self, *arguments, cwd, **variables):
-        """Runs a job to its end, and returns its state and log."""
-        job = self.run("sbatch", "--parsable", *arguments, cwd=cwd, **variables).strip()
+    def start(self, *arguments, cwd, **variables):
+        return self.run("sbatch", "--parsable", *arguments, cwd=cwd, **variables).strip()
+
+    def outcome(self, job, cwd):
+        """The job's last state, and its log."""
         state = self.wait_for(["scontrol", "show", "job", job], "JobState=(COMPLETED|FAILED|CANCELLED)", 400)[1]
         return state, (cwd / f"slurm-{job}.out").read_text()
+
+    def submit(self, *arguments, cwd, **variables):
+        return self.outcome(self.start(*arguments, cwd=cwd, **variables), cwd)
 
 
 @pytest.fixture(scope="module")

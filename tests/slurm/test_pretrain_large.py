@@ -41,14 +41,20 @@ def test_two_nodes_train_as_one_process_does_and_log_one_wandb_run(flag, ranks, 
     assert transformers.BertForPreTraining.from_pretrained(home / out / "model").config.hidden_size == 128
 
 
-def test_with_no_arguments_it_starts_large_on_eight_tasks_a_node(cluster, home):
-    recorder = home / "record"
-    recorder.write_text('#!/bin/sh\necho "$SLURMD_NODENAME $SLURM_LOCALID $CUDA_VISIBLE_DEVICES $*"\n')
-    recorder.chmod(0o755)
-    state, log = cluster.submit(SCRIPT, cwd=home, BERTFORGE=recorder)
-    rest = "0,1,2,3,4,5,6,7 pretrain data=data/shards out=runs/large model=large recipe=nvidia"
+def shell_script(path, body):
+    path.write_text(f"#!/bin/bash\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(("model", "nodes"), [("large", (1, 2)), ("base", (1,))])
+def test_with_no_arguments_it_starts_eight_tasks_a_node_in_the_sites_container(model, nodes, cluster, home):
+    container = shell_script(home / "container", 'echo "$SLURMD_NODENAME $SLURM_LOCALID $CUDA_VISIBLE_DEVICES $*"')
+    script = SCRIPT.with_name(f"pretrain_{model}.sh")
+    state, log = cluster.submit(script, cwd=home, BERTFORGE_CONTAINER=f"{container} image")
+    rest = f"0,1,2,3,4,5,6,7 image bertforge pretrain data=data/shards out=runs/{model} model={model} recipe=nvidia"
     assert state == "COMPLETED"
-    assert sorted(log.splitlines()) == [f"node{node} {task} {rest}" for node in (1, 2) for task in range(8)]
+    assert sorted(log.splitlines()) == [f"node{node} {task} {rest}" for node in nodes for task in range(8)]
 
 
 def test_without_the_default_data_it_prints_the_command_that_makes_it(cluster, tmp_path):
@@ -60,4 +66,50 @@ def test_without_the_default_data_it_prints_the_command_that_makes_it(cluster, t
 def test_gpus_that_torch_cannot_use_stop_the_job(cluster, home):
     state, log = cluster.submit("--gpus-per-node=1", SCRIPT, *TINY, cwd=home, **INSTALLED)
     assert state == "FAILED" and "error: Slurm gave this job GPUs" in log and "Traceback" not in log
-    assert not (home / "runs").exists()
+    assert not (home / "runs").exists() and "requeueing" not in log
+
+
+def test_at_its_time_limit_a_job_requeues_itself_and_finishes_both_phases_as_one_run(cluster, two_lengths, tmp_path):
+    # Harmless settings make the first attempt far too slow for its limit, on any machine.
+    slow = '((SLURM_RESTART_COUNT)) || set -- "$@" validation.every=1 micro_batch_tokens=96'
+    wrapper = shell_script(tmp_path / "wrapper", f'{slow}\nexec {INSTALLED["BERTFORGE"]} "$@"')
+    job = [
+        *TINY,
+        f"data={two_lengths}",
+        "device=cpu",
+        "steps=150",
+        "batch_size=4",
+        "phase2.steps=10",
+        "phase2.batch_size=2",
+    ]
+    number = cluster.start(
+        "--gpus-per-node=1", "--time=2", "--signal=USR1@60", SCRIPT, *job, cwd=tmp_path, BERTFORGE=wrapper
+    )
+    cluster.wait_for(["scontrol", "show", "job", number], r"JobState=PENDING(.|\n)*Restarts=1", 200)
+    cluster.run("scontrol", "update", f"JobId={number}", "TimeLimit=30", "StartTime=now")
+    state, log = cluster.outcome(number, tmp_path)
+
+    assert state == "COMPLETED" and "and stopped, as asked" in log and "resuming from" in log, log
+    rows = read_metrics(tmp_path / "runs/large")
+    assert [row["step"] for row in rows] == list(range(1, 161))
+    assert [row["lr"] for row in rows[150:153]] == pytest.approx([2e-3, 4e-3, 4e-3 * 0.8**0.5])
+    files = sorted(tmp_path.glob("runs/large/wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name
+    logged = [row for file in files for row in wandb_files.history(wandb_files.read_records(file)) if "loss" in row]
+    assert [row["step"] for row in logged] == list(range(1, 161))
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, home):
+    number = cluster.start("--gpus-per-node=1", SCRIPT, *TINY, "steps=100000", "device=cpu", cwd=home, **INSTALLED)
+    cluster.wait_for(["sh", "-c", f"cat {home}/runs/large/metrics.jsonl || true"], "loss", 120)
+    cluster.run("scancel", number)
+    state, log = cluster.outcome(number, home)
+    assert state == "CANCELLED" and "Restarts=0" in cluster.run("scontrol", "show", "job", number), log
+    assert (home / f"runs/large/checkpoints/step-{read_metrics(home / 'runs/large')[-1]['step']:08}").is_dir(), log
+
+
+def test_a_lost_task_requeues_the_job_but_not_for_ever(cluster, home):
+    dies = shell_script(home / "dies", "((SLURM_PROCID)) && kill -9 $$; exec sleep 60")
+    state, log = cluster.submit("--gpus-per-node=1", SCRIPT, cwd=home, BERTFORGE=dies, BERTFORGE_RETRIES=1)
+    assert state == "FAILED" and log.count("requeueing") == 1 and "node2: task 1: Killed" in log, log
+    assert "is not requeued" in log

@@ -5,6 +5,7 @@ usage: ranks.py COUNT FUNCTION JSON_ARGUMENTS
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.model.pretraining import BertForPretraining
-from bertforge.train import pretrain
+from bertforge.train import pretrain, trainer
 from bertforge.train.engine import WEIGHTS, Engine
 from bertforge.train.launch import run_local_ranks
 from bertforge.train.loader import Share, read_share
@@ -49,6 +50,19 @@ def dropout_seeds(ranks, arguments, folder):
     DropoutDraw.new = lambda rate: draws.append(new(rate)) or draws[-1]
     pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
     Path(folder, str(ranks.rank)).write_text(json.dumps([draw.seed for draw in draws if draw.threshold]))
+
+
+def hanging(ranks, arguments):
+    """Rank 1 never gets its third step's rows."""
+    shares = trainer.read_shares
+
+    def stuck(*arguments):
+        for step, share in enumerate(shares(*arguments), 1):
+            time.sleep(600 * (ranks.rank == 1 and step == 3))
+            yield share
+
+    trainer.read_shares = stuck
+    jobs(ranks, [arguments])
 
 
 def _engine(plan, ranks, stage, dtype):

@@ -17,13 +17,13 @@ ClusterName=bertforge
 SlurmUser=root
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
-AuthInfo=socket=$home/munge.socket
+AuthInfo=socket=$home/munge.socket,cred_expire=10
 StateSaveLocation=$home/state
 SlurmctldPidFile=$home/controller.pid
 SlurmdPidFile=$home/%n.pid
 SlurmdSpoolDir=$home/spool/%n
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=2
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory

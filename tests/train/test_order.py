@@ -1,8 +1,12 @@
+import sys
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from benchmarks.rows import Rows
 from bertforge.preprocessing.ragged import offsets_of
+from bertforge.train import order
 from bertforge.train.order import rows_at, share_out
 
 
@@ -17,6 +21,30 @@ def test_each_epoch_holds_each_row_once_in_a_new_order(rows):
 def test_any_place_is_reached_by_a_seek(seed):
     rows, start, count = np.random.default_rng(seed).integers(1, 6000, 3).tolist()
     assert rows_at(rows, seed, start, count).tolist() == rows_at(rows, seed, 0, start + count)[start:].tolist()
+
+
+def test_a_seek_to_step_one_million_of_a_billion_rows_costs_what_the_first_step_does():
+    def cost(step):
+        order._epoch_blocks.cache_clear()
+        calls = []
+        tracemalloc.start()
+        sys.setprofile(lambda *_: calls.append(None))
+        rows = rows_at(10**9, 0, (step - 1) * 65536, 65536)
+        sys.setprofile(None)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert len(set(rows.tolist())) == 65536 and rows.max() < 10**9
+        return np.array([len(calls), peak])
+
+    first = cost(1)
+    assert (cost(1_000_000) < 1.05 * first).all() and first[1] < 50e6
+
+
+def test_the_order_of_a_billion_rows_blocks_says_nothing_of_their_place():
+    (first, begins), (second, _) = (order._epoch_blocks(10**9, 0, epoch) for epoch in (0, 1))
+    assert np.array_equal(np.sort(first), np.arange(len(first))) and begins[-1] == 10**9
+    for a, b in ((first, np.arange(len(first))), (first[1:], first[:-1]), (first, second)):
+        assert abs(np.corrcoef(a, b)[0, 1]) < 4 / len(first) ** 0.5
 
 
 @pytest.mark.parametrize(("batch", "seq_len"), [(65536, 128), (32768, 512)])

@@ -1,6 +1,10 @@
+import math
 import shutil
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 from bertforge.files.errors import UserError
 from bertforge.model import huggingface
@@ -8,6 +12,7 @@ from bertforge.model.config import BertConfig
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.train.placement import first_host, launched_placement
 from bertforge.train.run_folder import RunFolder
+from support.commands import bertforge, read_metrics
 from support.ranks import plan_of
 
 
@@ -48,6 +53,35 @@ def test_shards_whose_own_tokenizer_was_replaced_are_refused(shards, tmp_path):
 def test_a_second_phase_longer_than_the_positions_is_refused_before_the_first(pretrained, two_lengths):
     with pytest.raises(UserError, match="up to 96 tokens, but the model has only 64 positions"):
         plan_of([f"data={two_lengths}", "out=x", f"init={pretrained}"])
+
+
+def test_init_grows_to_a_larger_vocabulary_and_more_positions(pretrained, corpus, vocab, tmp_path):
+    (tmp_path / "grown").mkdir()
+    (tmp_path / "grown/vocab.txt").write_text((vocab / "vocab.txt").read_text() + "coroutinefunction\n")
+    settings = [
+        f"input={corpus}",
+        f"tokenizer={tmp_path}/grown",
+        "seq_len=100",
+        "dupe_factor=1",
+        "validation_share=0.03",
+    ]
+    bertforge("preprocess", *settings, f"out={tmp_path}/shards")
+    job = [f"data={tmp_path}/shards", f"init={pretrained}", "model.max_positions=100", "wandb.mode=disabled"]
+    plan = plan_of([*job, "out=x"])
+    assert plan.last_step == math.ceil(len(plan.phases[0].shards.train) / 64), "one epoch"
+
+    old, new = load_file(pretrained / "model.safetensors"), plan.init.weights(plan.config, plan.tokenizer)
+    words, positions = (f"bert.embeddings.{name}_embeddings.weight" for name in ("word", "position"))
+    spelling = plan.init.tokenizer.encode(["coroutinefunction"])[0].tolist()
+    assert len(spelling) > 1
+    torch.testing.assert_close(new[words], torch.cat([old[words], old[words][spelling].mean(0, keepdim=True)]))
+    torch.testing.assert_close(new[positions], torch.cat([old[positions], old[positions][:36]]))
+
+    stderr = bertforge("pretrain", *job, "steps=2", "batch_size=4", "optimizer.lr=1", f"out={tmp_path}/run").stderr
+    assert "ends worse than init" in stderr
+    assert [row["step"] for row in read_metrics(tmp_path / "run", "val_mlm_loss")] == [0, 2]
+    model = transformers.BertForPreTraining.from_pretrained(tmp_path / "run/model")
+    assert (model.config.vocab_size, model.config.max_position_embeddings) == (602, 100)
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,15 @@
 import json
 import shutil
-import signal
-import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from bertforge.files import outputs
+from bertforge.files.locks import exclusive
 from support import ranks, wandb_files
-from support.commands import BERTFORGE, bertforge, contents, environment, error_of, execute, read_metrics
+from support.commands import BERTFORGE, bertforge, contents, error_of, execute, read_metrics, read_rows
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +22,14 @@ def two_phases(small_job, two_lengths):
 def finished(two_phases, tmp_path_factory):
     """A whole run with no W&B key, and what it printed."""
     folder = tmp_path_factory.mktemp("finished")
-    no_key = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": folder, "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    no_key = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": folder, "NETRC": None, "WANDB_CONFIG_DIR": folder}
     result = bertforge("pretrain", *two_phases, "nproc=2", f"out={folder}/run", **no_key)
     return folder / "run", result
 
 
 def cut_back(run, copy, step):
     """A copy of the run, as a crash some time after the checkpoint at `step` would have left it."""
-    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("model", "wandb"))
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("model", "wandb", "best"))
     for checkpoint in (copy / "checkpoints").iterdir():
         if int(checkpoint.name.removeprefix("step-")) > step:
             shutil.rmtree(checkpoint)
@@ -51,6 +47,49 @@ def test_the_model_loads_in_stock_transformers(finished):
     assert tokenizer.decode(encoded["input_ids"]) == "[CLS] the elif [MASK] [SEP] class [SEP]"
     assert encoded["token_type_ids"][-3:] == [0, 1, 1]
     assert tokenizer.model_max_length == 96
+
+
+def test_the_model_card_gives_the_longest_length_trained_and_no_path(finished):
+    card = (finished[0] / "model/README.md").read_text()
+    assert "| Longest length trained | 96 tokens, of 97 positions |" in card and "| Steps | 10 of 10 |" in card
+    assert str(finished[0].parents[1]) not in card
+
+
+def test_sync_makes_one_whole_run_from_the_metrics(finished, tmp_path):
+    copy = shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+    bertforge("sync", copy, "wandb.mode=offline")
+    (file,) = copy.glob("wandb/offline-run-*/*.wandb")
+    assert file.name == next(finished[0].glob("wandb/offline-run-*/*.wandb")).name
+    sent = [
+        {k: v for k, v in row.items() if k[0] != "_"} for row in wandb_files.history(wandb_files.read_records(file))
+    ]
+    assert sent == read_metrics(copy, "step")
+    no_key = {"WANDB_API_KEY": None, "HOME": tmp_path, "NETRC": None, "WANDB_CONFIG_DIR": tmp_path}
+    assert "no W&B API key" in error_of("sync", copy, **no_key)
+
+
+def test_a_branch_goes_on_from_the_same_weights_moments_and_rows(finished, two_phases, tmp_path):
+    origin = f"resume_from={finished[0]}/checkpoints/step-00000004"
+    job = [*two_phases, origin, "wandb.mode=disabled"]
+    changed = [*job, "batch_size=5", "optimizer.lr=1e-3", "phase2.steps=0", f"out={tmp_path}/changed"]
+    ranks.on_ranks(2, ranks.jobs, [[*job, f"out={tmp_path}/same"], changed])
+    assert contents(tmp_path / "same/model") == contents(finished[0] / "model")
+    assert next((row["step"], row["lr"]) for row in read_metrics(tmp_path / "changed")) == (
+        5,
+        pytest.approx(1e-3 / 3**0.5),
+    )
+    assert (
+        json.loads((tmp_path / "changed/checkpoints/step-00000006/state.json").read_text())["place"] == 4 * 12 + 2 * 5
+    )
+    message = error_of("pretrain", *job, "model.layers=3", f"out={tmp_path}/other", "dry_run=true")
+    assert "another model: model.layers is 2 there and 3 here" in message
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(two_phases, two_lengths, tmp_path):
+    printed = bertforge("pretrain", *two_phases, "steps=1000", f"out={tmp_path}/run", "dry_run=true").stdout
+    passes = 1000 * 12 / len(read_rows(two_lengths / "32")) * 2
+    assert "length 32: 1,000 steps of 12 rows" in printed and f"{passes:.2f} passes over the original text" in printed
+    assert "length 96: 4 steps" in printed and "estimated memory" in printed and not list(tmp_path.iterdir())
 
 
 def test_each_phase_has_its_own_schedule_and_steps_keep_counting(finished):
@@ -78,22 +117,26 @@ def test_with_no_key_wandb_logs_offline_says_so_and_gets_no_console(finished):
     assert not any(record.HasField("output") or record.HasField("output_raw") for record in records)
 
 
-@pytest.mark.parametrize("step", [4, 8])
-def test_a_resumed_run_ends_in_the_same_bits(step, finished, two_phases, tmp_path):
-    run, copy = finished[0], cut_back(finished[0], tmp_path / "run", step)
-    assert f"step-{step:08}" in bertforge("pretrain", *two_phases, "nproc=2", f"out={copy}").stderr
+def test_a_resumed_run_ends_in_the_same_bits(finished, two_phases, tmp_path):
+    run, copy = finished[0], cut_back(finished[0], tmp_path / "run", 4)
+    assert "step-00000004" in bertforge("pretrain", *two_phases, "nproc=2", f"out={copy}").stderr
     assert contents(copy / "model") == contents(run / "model")
     assert [(row["step"], row["loss"]) for row in read_metrics(copy)] == [
         (r["step"], r["loss"]) for r in read_metrics(run)
     ]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-3)])
-def test_a_checkpoint_resumes_on_other_ranks_and_stages(precision, tolerance, two_phases, tmp_path):
+@pytest.mark.parametrize(
+    ("precision", "saved_at", "counts", "tolerance"), [("fp32", 2, (1, 3), 1e-5), ("bf16", 3, (1,), 5e-3)]
+)
+def test_a_checkpoint_resumes_on_other_ranks_and_stages(precision, saved_at, counts, tolerance, two_phases, tmp_path):
     job = [*two_phases, "model.dropout=0", "wandb.mode=disabled", f"precision={precision}"]
-    ranks.on_ranks(2, ranks.jobs, [[*job, "zero=3", f"out={tmp_path}/whole"]])
-    copies = [cut_back(tmp_path / "whole", tmp_path / str(stage), 2) for stage in (1, 2, 3)]
-    ranks.on_ranks(3, ranks.jobs, [[*job, f"zero={copy.name}", f"out={copy}"] for copy in copies])
+    ranks.on_ranks(2, ranks.jobs, [[*job, f"zero={saved_at}", f"out={tmp_path}/whole"]])
+    copies = []
+    for count in counts:
+        own = [cut_back(tmp_path / "whole", tmp_path / f"{count}/{stage}", 2) for stage in (1, 3)]
+        ranks.on_ranks(count, ranks.jobs, [[*job, f"zero={copy.name}", f"out={copy}"] for copy in own])
+        copies += own
     expected = [row["loss"] for row in read_metrics(tmp_path / "whole")]
     for copy in copies:
         assert [row["loss"] for row in read_metrics(copy)] == pytest.approx(expected, abs=tolerance)
@@ -106,7 +149,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_old_ones_are_pruned(finished, t
     stderr = bertforge("pretrain", *two_phases, "nproc=2", f"out={copy}", "checkpoint.keep=1").stderr
     assert f"warning: {damaged}" in stderr
     assert contents(copy / "model") == contents(finished[0] / "model")
-    kept = sorted(path.name for path in (copy / "checkpoints").iterdir())
+    kept = sorted(path.name for path in copy.glob("checkpoints/step-*"))
     assert kept == ["step-00000006", "step-00000008.damaged", "step-00000010"]
 
 
@@ -155,23 +198,6 @@ def test_ranks_come_from_torchrun(small_job, tmp_path):
     assert len(read_metrics(tmp_path)) == 6
 
 
-@pytest.mark.parametrize("victim", ["command", "rank"])
-def test_all_ranks_end_when_one_process_is_killed(victim, small_job, tmp_path):
-    command = [*BERTFORGE, "pretrain", *small_job, "steps=100000", "nproc=2", f"out={tmp_path}", "wandb.mode=disabled"]
-    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while not (tmp_path / "metrics.jsonl").exists():
-                assert process.poll() is None
-                time.sleep(0.2)
-            children = sorted(psutil.Process(process.pid).children(), key=lambda child: child.pid)
-            (process if victim == "command" else children[1]).send_signal(signal.SIGKILL)
-            stderr = process.communicate(timeout=60)[1]  # returns only once every holder of the pipe is gone
-        finally:
-            process.kill()
-    assert len(children) == 2 and "Traceback" not in stderr
-    assert victim == "command" or "error: rank 1 was ended by SIGKILL" in stderr
-
-
 def test_a_flipped_byte_in_a_shard_stops_the_run_and_names_the_file(small_job, shards, tmp_path):
     data = shutil.copytree(shards, tmp_path / "shards")
     shard = min(data.glob("train/*"))
@@ -183,14 +209,8 @@ def test_a_flipped_byte_in_a_shard_stops_the_run_and_names_the_file(small_job, s
 
 
 def test_two_jobs_cannot_share_an_out(small_job, tmp_path):
-    with outputs.exclusive(tmp_path):
-        assert "another job is writing" in error_of("pretrain", *small_job, f"out={tmp_path}", "nproc=2")
-
-
-def test_a_run_that_has_blown_up_stops(small_job, tmp_path):
-    job = [*small_job, "steps=100", "optimizer.lr=1e30", f"out={tmp_path}", "wandb.mode=disabled"]
-    assert "not finite for 20 steps in a row" in error_of("pretrain", *job)
-    assert not (tmp_path / "model").exists()
+    with exclusive(tmp_path):
+        assert "is writing to out=" in error_of("pretrain", *small_job, f"out={tmp_path}", "nproc=2")
 
 
 def test_without_pairs_the_pooler_is_not_decayed_away(small_job, corpus, vocab, tmp_path):

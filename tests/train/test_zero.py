@@ -4,11 +4,13 @@ import itertools
 import json
 import shutil
 
+import pyarrow as pa
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from bertforge.preprocessing.shards import ShardSet, write_manifest, write_shard
 from bertforge.train.order import share_out
 from support import ranks
 from support.commands import contents, read_metrics, read_rows
@@ -57,7 +59,7 @@ def runs(request, job, tmp_path_factory):
 @pytest.mark.parametrize(("optimizer", "stage", "tokens"), CASES)
 def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, start, shards):
     phase = ranks.plan_of([*job, "out=unused"]).phases[0]
-    batches = [read_rows(shards).take(phase.rows_of(step)) for step in range(1, 7)]
+    batches = [read_rows(shards).take(phase.rows_from(12 * step)) for step in range(6)]
     peer = transformers.BertForPreTraining.from_pretrained(start).double().eval()
     losses, norms = plain_training(peer, optimizer, batches, RATES)
     assert min(norms) > 1, "clipping must be at work"
@@ -78,7 +80,7 @@ def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, start,
 @pytest.mark.parametrize("rank_count", [1, 2])
 def test_the_number_of_micro_batches_changes_between_those_steps(rank_count, job):
     phase = ranks.plan_of([*job, "out=unused"]).phases[0]
-    lengths = (phase.shards.train.lengths(phase.rows_of(step)) for step in range(1, 7))
+    lengths = (phase.shards.train.lengths(phase.rows_from(12 * step)) for step in range(6))
     assert len({share_out(own, rank_count, 48).shape[1] for own in lengths}) > 1
 
 
@@ -115,6 +117,31 @@ def test_a_rank_without_rows_adds_nothing_and_does_not_hang(job, tmp_path):
     expected = [row["loss"] for row in read_metrics(tmp_path / "11")]
     for stage in (1, 2, 3):
         assert [row["loss"] for row in read_metrics(tmp_path / f"3{stage}")] == pytest.approx(expected, abs=1e-4)
+
+
+def test_uneven_shards_train_on_any_ranks_and_validation_counts_each_row_once(job, start, shards, tmp_path):
+    source, tokenizer = read_rows(shards), ShardSet(shards).tokenizer
+    rows = source[:42].to_pylist()
+    for row in rows[:14]:  # so that some ranks have nothing masked
+        row["masked_positions"] = row["masked_ids"] = []
+    entries = {}
+    for split, part in (("train", rows[:21]), ("validation", rows[7:28])):
+        (tmp_path / "data" / split).mkdir(parents=True)
+        batch, edges = pa.RecordBatch.from_pylist(part, source.schema), itertools.pairwise([0, 7, 10, 10, 21])
+        entries[split] = [write_shard(tmp_path / f"data/{split}/{a}-{b}.arrow", batch[a:b]) for a, b in edges]
+    tokenizer.save(tmp_path / "data/tokenizer")
+    write_manifest(tmp_path / "data", ShardSet(shards).settings, tokenizer, {"unigram_loss": 5.0}, entries)
+
+    for count in (2, 3):
+        ranks.on_ranks(
+            count, ranks.jobs, [[*job, f"data={tmp_path}/data", "batch_size=3", "zero=3", f"out={tmp_path}/{count}"]]
+        )
+    two, three = ([row["loss"] for row in read_metrics(tmp_path / count)] for count in "23")
+    assert two == pytest.approx(three, abs=1e-4)
+    peer = transformers.BertForPreTraining.from_pretrained(start).eval()
+    expected = peer(**padded_inputs(read_rows(tmp_path / "data", "validation"))).loss.item()
+    for count in "23":
+        assert read_metrics(tmp_path / count, "val_loss")[0]["val_loss"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_16_bit_runs_follow_fp32_and_fp16_skips_steps_until_its_scale_settles(job, tmp_path):

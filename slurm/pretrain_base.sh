@@ -1,0 +1,16 @@
+#!/bin/bash
+# Pretrains BERT-Base: pretrain_large.sh, which must lie beside this file, with another model and one node.
+#
+#SBATCH --job-name=bertforge
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-gpu=4
+#SBATCH --mem=0
+#SBATCH --open-mode=append
+#SBATCH --requeue
+#SBATCH --signal=USR1@300
+set -euo pipefail
+
+# $0 is Slurm's copy of this script, so its folder is found through the job's record.
+folder=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p')
+BERTFORGE_MODEL=base exec bash "${folder:-slurm}/pretrain_large.sh" "$@"

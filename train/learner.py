@@ -1,0 +1,80 @@
+"""Setting one rank up to train: its precision, kernels, model and engine, from wherever the run starts."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bertforge.files.hub import ModelSource
+from bertforge.kernels.backend import select_kernels
+from bertforge.model import huggingface
+from bertforge.model.pretraining import BertForPretraining
+from bertforge.model.published import count_parameters, published_tensors
+from bertforge.train import checkpoints, hardware
+from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
+from bertforge.train.health import Health
+from bertforge.train.plan import Plan
+from bertforge.train.progress import Progress
+from bertforge.train.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Learner:
+    engine: Engine
+    progress: Progress
+    kind: hardware.StepKind
+    resolved: dict[str, Any]  # what the run chose for itself
+
+
+def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
+    if checkpoint:
+        return huggingface.read_weights(ModelSource(str(checkpoint), "checkpoint"), plan.config)
+    if not plan.init:
+        return {}
+    weights = plan.init.weights(plan.config, plan.tokenizer)
+    if missing := [tensor.name for tensor in published_tensors(plan.config) if tensor.name not in weights]:
+        log.warning("%s lacks these tensors, which start afresh: %s", plan.init.source, ", ".join(missing))
+    return weights
+
+
+def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_point: Path | None) -> Learner:
+    settings, config, checkpoint = plan.settings, plan.config, own_checkpoint or branch_point
+    precision = hardware.choose_precision(settings.precision, ranks.device)
+    dtype = hardware.DTYPES[precision]
+    may_fall_back = ranks.size == ranks.local_size if settings.kernel_fallback is None else settings.kernel_fallback
+    kernels = select_kernels(settings.kernels, config.workload(dtype), ranks.device, may_fall_back, ranks.first_problem)
+    if ranks.device.type == "cpu":
+        hardware.keep_freed_memory()
+    resolved = {
+        "parameters": count_parameters(config),
+        "ranks": ranks.size,
+        "device": ranks.device.type,
+        "precision": precision,
+        "kernels": kernels.name,
+        "peak_tflops": settings.peak_tflops or hardware.peak_tflops(ranks.device, dtype),
+    }
+
+    weights = _starting_weights(plan, checkpoint)
+    torch.manual_seed(settings.seed)
+    model = BertForPretraining(config, kernels)
+    model.encoder.recompute = settings.activation_checkpointing
+    huggingface.set_weights(model, weights)
+    engine = Engine(model, ranks, settings.optimizer, settings.zero, dtype, settings.clip_norm, plan.has_pairs)
+    engine.restore(WEIGHTS, weights)  # DeepSpeed made its fp32 copy from the rounded model
+
+    progress = Progress(longest_trained=plan.init.longest_trained() if plan.init else 0)
+    if checkpoint:
+        state = checkpoints.read_state(checkpoint)
+        progress = Progress.from_state(state)
+        engine.restore_counters(state)
+        for name in MOMENTS:
+            engine.restore(name, checkpoints.read_moment(checkpoint, name))
+        if not own_checkpoint:  # these were earned under other settings, and the best is in another folder
+            progress.health, progress.best_step, progress.best_loss, progress.init_loss = Health(), None, None, None
+    kind = hardware.StepKind(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
+    return Learner(engine, progress, kind, resolved)

@@ -1,0 +1,34 @@
+"""Where a run stands: all that a checkpoint holds besides tensors."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from bertforge.train.health import Health
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    longest_trained: int = 0
+    data: str | None = None  # the fingerprint of the shards last trained on
+    place: int = 0  # how many rows of them have been taken
+    health: Health = field(default_factory=Health)
+    validation: dict[str, float | None] | None = None  # the latest
+    best_step: int | None = None
+    best_loss: float | None = None
+    init_loss: float | None = None  # of the model given as init, on the last phase's validation rows
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Progress":
+        values = {one.name: state[one.name] for one in dataclasses.fields(cls)}
+        return cls(**values | {"health": Health(**state["health"])})
+
+    def note_validation(self, metrics: dict[str, float | None]) -> bool:
+        """Whether it is the best so far."""
+        self.validation, loss = metrics, metrics["mlm_loss"]
+        if not (loss and loss < (self.best_loss or float("inf"))):
+            return False
+        self.best_step, self.best_loss = self.step, loss
+        return True

@@ -1,0 +1,48 @@
+"""Requests to stop, and the ways a rank ends. Imports no torch: the handlers must be in place before that second."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+EXIT_STOPPED, EXIT_INTERRUPTED = 75, 130  # the job script requeues on the first
+
+received: set[int] = set()
+
+
+class Stopped(Exception):
+    """The run ended early because it was asked to, and lost nothing."""
+
+    def __init__(self, exit_code: int) -> None:
+        self.exit_code = exit_code
+
+
+def _note(number: int, _: object) -> None:
+    if number == signal.SIGINT and number in received:
+        raise KeyboardInterrupt  # a second Ctrl-C does not wait
+    received.add(number)
+
+
+def defer_stop_signals() -> None:
+    """From now on they are only noted, and the training loop acts on them when all ranks can."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, _note)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # `nproc` starts its ranks with them blocked
+
+
+def handle_stop_signals(action: signal.Handlers) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, action)
+
+
+def give_up_on_other_ranks() -> NoReturn:
+    """Ends a rank whose job might well succeed if started again.
+
+    Under srun it dies by a signal. srun reports any rank's error code in preference to a signal, so the job script can
+    tell a real error, which it must not retry, from the lost ranks that follow one.
+    """
+    sys.stderr.flush()
+    if "SLURM_STEP_ID" in os.environ and "BERTFORGE_RENDEZVOUS" not in os.environ:
+        os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(1)
