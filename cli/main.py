@@ -20,6 +20,8 @@ _REMEDIES = {
 
 
 def _report(error: UserError | OSError, rank: int) -> None:
+    if not isinstance(error, LostRankError):
+        signals.mark_real_error()
     # Most errors strike every rank. The launcher ends all ranks once one exits, so those that wait stay silent.
     if turns := (rank > 0) + 2 * isinstance(error, LostRankError):
         signals.handle_stop_signals(signal.SIG_DFL)

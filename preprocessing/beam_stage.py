@@ -7,15 +7,18 @@ its shuffle in memory, and each item leaves its small result in a file, because 
 import logging
 import os
 import pickle
+import queue
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import apache_beam as beam
+import psutil
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
@@ -23,6 +26,8 @@ from tqdm import tqdm
 
 from bertforge.files.errors import UserError
 from bertforge.files.processes import PARENT_VARIABLE
+
+_WORKER = "bertforge.preprocessing.beam_worker"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -47,27 +52,48 @@ def _local_runner(workers: int) -> FnApiRunner:
         return FnApiRunner()
     # Beam's own command for a worker is unquoted, and imports from the current folder.
     variables = f"{PARENT_VARIABLE}={os.getpid()} TOKENIZERS_PARALLELISM=false OMP_NUM_THREADS=1"
-    command = f"{variables} exec {shlex.quote(sys.executable)} -P -m bertforge.preprocessing.beam_worker"
+    command = f"{variables} exec {shlex.quote(sys.executable)} -P -m {_WORKER}"
     return FnApiRunner(default_environment=SubprocessSDKEnvironment.from_command_string(command))
 
 
-@contextmanager
-def _progress(name: str, total: int, done: Path) -> Iterator[None]:
-    finished = threading.Event()
+def _run_pipeline(name: str, work: Callable[[Any], Any], items: Sequence[Any], workers: int, folder: Path) -> None:
+    logging.getLogger("apache_beam").setLevel(logging.CRITICAL)  # what matters is raised
+    with beam.Pipeline(_local_runner(workers), PipelineOptions([], direct_num_workers=workers)) as pipeline:
+        # The runner deals keys out in turn, which is more even than Reshuffle's random ones.
+        dealt = pipeline | beam.Create(list(enumerate(items)), reshuffle=False) | beam.GroupByKey()
+        dealt | name >> beam.Map(_run_item, work, folder)
 
-    def watch() -> None:
-        with tqdm(desc=name, total=total, unit="part", delay=2, mininterval=1 if sys.stderr.isatty() else 30) as bar:
-            while not finished.wait(1):
-                bar.update(len(os.listdir(done)) - bar.n)
-            bar.update(len(os.listdir(done)) - bar.n)
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
+def _supervise(pipeline: Callable[[], None], bar: tqdm, done: Path) -> None:
+    """When a worker process dies, one of Beam's threads raises and the pipeline waits for ever. So it runs aside."""
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def run() -> None:
+        pipeline()
+        outcomes.put(None)
+
+    def note(failure: threading.ExceptHookArgs) -> None:
+        if failure.thread is runner:
+            outcomes.put(failure.exc_value)
+        elif "Worker subprocess exited" in str(failure.exc_value):
+            outcomes.put(UserError(f"a worker died ({failure.exc_value}). If memory ran out, lower workers."))
+
+    runner, usual_hook = threading.Thread(target=run, daemon=True), threading.excepthook
+    threading.excepthook = note
+    runner.start()
     try:
-        yield
-    finally:
-        finished.set()
-        watcher.join()
+        while outcomes.empty():
+            runner.join(0.5)
+            bar.update(len(os.listdir(done)) - bar.n)
+        if failure := outcomes.get():
+            raise failure
+    except BaseException:
+        for child in psutil.Process().children():  # before the job removes the folder that they write to
+            with suppress(psutil.Error):
+                if _WORKER in child.cmdline():
+                    child.kill()
+        raise  # and the hook stays, as Beam's other threads are about to fail too
+    threading.excepthook = usual_hook
 
 
 def run_stage(
@@ -77,13 +103,8 @@ def run_stage(
     folder = scratch / name
     for outcome in ("done", "failed"):
         (folder / outcome).mkdir(parents=True)
-    workers = min(workers, len(items))
-    logging.getLogger("apache_beam").setLevel(logging.ERROR)
-    options = PipelineOptions([], direct_num_workers=workers)
-    with _progress(name, len(items), folder / "done"), beam.Pipeline(_local_runner(workers), options) as pipeline:
-        # The runner deals keys out in turn, which is more even than Reshuffle's random ones.
-        dealt = pipeline | beam.Create(list(enumerate(items)), reshuffle=False) | beam.GroupByKey()
-        dealt | name >> beam.Map(_run_item, work, folder)
+    with tqdm(desc=name, total=len(items), unit="part", delay=2, mininterval=1 if sys.stderr.isatty() else 30) as bar:
+        _supervise(partial(_run_pipeline, name, work, items, min(workers, len(items)), folder), bar, folder / "done")
     if failures := sorted((folder / "failed").iterdir(), key=lambda path: int(path.name)):
         raise pickle.loads(failures[0].read_bytes())
     return [pickle.loads((folder / "done" / str(index)).read_bytes()) for index in range(len(items))]

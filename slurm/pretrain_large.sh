@@ -80,6 +80,8 @@ export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus < $(nproc) / tasks ? cpus : ($
 # which NCCL needs. The ranks' places must come from Slurm, and not from the shell that submitted the job.
 unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK RANK WORLD_SIZE
 
+export BERTFORGE_ERROR_MARK=$PWD/.bertforge-error-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
+
 # Slurm signals the tasks itself. This shell only has to outlive them, and to pass on a USR1 that was sent to it.
 trap : TERM
 trap 'kill -USR1 $! 2>/dev/null || true' USR1
@@ -88,8 +90,9 @@ srun --export=ALL --kill-on-bad-exit=1 --nodes="$SLURM_JOB_NUM_NODES" --ntasks=$
     ${container[@]+"${container[@]}"} "$bertforge" pretrain "${defaults[@]}" ${size[@]+"${size[@]}"} "$@" &
 until wait $! && status=0 || status=$?; ! kill -0 $! 2>/dev/null; do :; done # a trap ends `wait` early
 
-# 75: saved and stopped on a signal. Over 130: a task or a node was lost. Anything else is success or a real error.
-((status == 75 || status > 130)) || exit $status
+rm "$BERTFORGE_ERROR_MARK" 2>/dev/null && exit 1 # a rank has said what is wrong, and a retry would not mend it
+# 75: saved and stopped on a signal. 76, or over 130: a task or a node was lost.
+((status == 75 || status == 76 || status > 130)) || exit $status
 record=$(scontrol show job "$SLURM_JOB_ID") || exit $status
 [[ $record =~ JobState=RUNNING|Reason=TimeLimit ]] || exit $status # cancelled, or already requeued by Slurm
 

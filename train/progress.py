@@ -23,7 +23,7 @@ class Progress:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
         values = {one.name: state[one.name] for one in dataclasses.fields(cls)}
-        return cls(**values | {"health": Health(**state["health"])})
+        return dataclasses.replace(cls(**values), health=Health(**state["health"]))
 
     def note_validation(self, metrics: dict[str, float | None]) -> bool:
         """Whether it is the best so far."""

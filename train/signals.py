@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
-EXIT_STOPPED, EXIT_INTERRUPTED = 75, 130  # the job script requeues on the first
+EXIT_STOPPED, EXIT_LOST_RANK, EXIT_INTERRUPTED = 75, 76, 130  # the job script requeues on the first two
 
 received: set[int] = set()
 
@@ -37,12 +39,13 @@ def handle_stop_signals(action: signal.Handlers) -> None:
 
 
 def give_up_on_other_ranks() -> NoReturn:
-    """Ends a rank whose job might well succeed if started again.
-
-    Under srun it dies by a signal. srun reports any rank's error code in preference to a signal, so the job script can
-    tell a real error, which it must not retry, from the lost ranks that follow one.
-    """
+    """At once, since an orderly exit would wait for them."""
     sys.stderr.flush()
-    if "SLURM_STEP_ID" in os.environ and "BERTFORGE_RENDEZVOUS" not in os.environ:
-        os.kill(os.getpid(), signal.SIGKILL)
-    os._exit(1)
+    os._exit(EXIT_LOST_RANK)
+
+
+def mark_real_error() -> None:
+    """Tells the job script not to requeue. srun gives it only the highest exit code, that of a rank which it killed."""
+    if mark := os.environ.get("BERTFORGE_ERROR_MARK"):
+        with suppress(OSError):
+            Path(mark).touch()

@@ -6,10 +6,14 @@ All calls to W&B happen in a thread of their own, so that neither an error nor a
 import logging
 import os
 import queue
+import sys
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from bertforge.train.settings import WandbSettings
 
@@ -99,6 +103,8 @@ class BackgroundRun:
             run.finish(exit_code=self._exit_code)
         except Exception as error:
             log.warning("W&B failed (%r), and training goes on. To upload the run: bertforge sync %s", error, self._out)
+        with suppress(Exception):  # or W&B would try it at exit, with a traceback
+            sys.modules["wandb"].teardown()
 
     def log(self, row: Row) -> None:
         self._rows.put(row)
@@ -108,4 +114,8 @@ class BackgroundRun:
         self._rows.put(None)
         self._thread.join(_PATIENCE_SECONDS)
         if self._thread.is_alive():
+            for child in psutil.Process().children():
+                if "wandb" in child.name():
+                    child.kill()  # or it would hold up the exit, and with it the GPUs
+            self._thread.join(2)
             log.warning("W&B has not finished. To upload the rest: bertforge sync %s", self._out)

@@ -1,15 +1,18 @@
 import gzip
 import json
 import random
+import subprocess
+import time
 from collections import Counter
 
+import psutil
 import pytest
 
 from bertforge.files.errors import UserError
 from bertforge.preprocessing import corpus as corpus_files
 from bertforge.preprocessing import shard_job, shuffle, tokenizing
 from bertforge.preprocessing.settings import PreprocessSettings
-from support.commands import bertforge, contents, error_of, read_rows
+from support.commands import BERTFORGE, bertforge, contents, environment, error_of, read_rows
 
 WORDS = 30_000
 FIRST_WORD, STOP, SUFFIX = 7, 5, 6
@@ -165,6 +168,28 @@ def test_a_bad_corpus_gets_one_error_and_leaves_nothing(content, message, vocab,
     job = [f"input={tmp_path}/text", f"tokenizer={vocab}", f"out={tmp_path}/out", "workers=2"]
     assert message in error_of("preprocess", *job)
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_killed_worker_ends_the_job_with_one_error(corpus, vocab, tmp_path):
+    (tmp_path / "text").write_text(corpus.read_text() * 100)
+    command = [
+        *BERTFORGE,
+        "preprocess",
+        f"input={tmp_path}/text",
+        f"tokenizer={vocab}",
+        f"out={tmp_path}/out",
+        "workers=2",
+    ]
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not list(tmp_path.glob("out/.partial/tokens-*")):
+                assert process.poll() is None
+                time.sleep(0.02)
+            psutil.Process(process.pid).children()[0].kill()
+            stderr = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 1 and "error: a worker died" in stderr and "Traceback" not in stderr
 
 
 def test_inspect_shows_statistics_and_decoded_rows(shards):

@@ -77,7 +77,7 @@ def test_at_its_time_limit_a_job_requeues_itself_and_finishes_both_phases_as_one
         *TINY,
         f"data={two_lengths}",
         "device=cpu",
-        "steps=150",
+        "steps=300",
         "batch_size=4",
         "phase2.steps=10",
         "phase2.batch_size=2",
@@ -86,17 +86,17 @@ def test_at_its_time_limit_a_job_requeues_itself_and_finishes_both_phases_as_one
         "--gpus-per-node=1", "--time=2", "--signal=USR1@60", SCRIPT, *job, cwd=tmp_path, BERTFORGE=wrapper
     )
     cluster.wait_for(["scontrol", "show", "job", number], r"JobState=PENDING(.|\n)*Restarts=1", 200)
-    cluster.run("scontrol", "update", f"JobId={number}", "TimeLimit=30", "StartTime=now")
+    cluster.run("scontrol", "update", f"JobId={number}", "TimeLimit=30")
     state, log = cluster.outcome(number, tmp_path)
 
     assert state == "COMPLETED" and "and stopped, as asked" in log and "resuming from" in log, log
     rows = read_metrics(tmp_path / "runs/large")
-    assert [row["step"] for row in rows] == list(range(1, 161))
-    assert [row["lr"] for row in rows[150:153]] == pytest.approx([2e-3, 4e-3, 4e-3 * 0.8**0.5])
+    assert [row["step"] for row in rows] == list(range(1, 311))
+    assert [row["lr"] for row in rows[300:303]] == pytest.approx([2e-3, 4e-3, 4e-3 * 0.8**0.5])
     files = sorted(tmp_path.glob("runs/large/wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     logged = [row for file in files for row in wandb_files.history(wandb_files.read_records(file)) if "loss" in row]
-    assert [row["step"] for row in logged] == list(range(1, 161))
+    assert [row["step"] for row in logged] == list(range(1, 311))
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, home):

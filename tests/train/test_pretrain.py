@@ -218,7 +218,7 @@ def test_without_pairs_the_pooler_is_not_decayed_away(small_job, corpus, vocab, 
     bertforge("preprocess", *settings, f"out={tmp_path}/shards")
     job = [*small_job, f"data={tmp_path}/shards", "optimizer=lamb", "checkpoint.every=3", "wandb.mode=disabled"]
     bertforge("pretrain", *job, f"out={tmp_path}/run")
-    early, late = (load_file(path) for path in sorted(tmp_path.glob("run/checkpoints/*/model.safetensors")))
+    early, late = (load_file(path) for path in sorted(tmp_path.glob("run/checkpoints/step-*/model.safetensors")))
     unchanged = {name.rpartition(".")[0] for name in early if torch.equal(early[name], late[name])}
     assert unchanged == {"bert.pooler.dense", "cls.seq_relationship"}
     assert all(row["loss"] == pytest.approx(row["mlm_loss"]) for row in read_metrics(tmp_path / "run"))

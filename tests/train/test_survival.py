@@ -137,20 +137,21 @@ def test_a_rank_that_dies_or_freezes_ends_the_job_and_is_named(fate, message, jo
         run.wait_until(run.steps_logged)
         run.rank(1).send_signal(fate)
         code, stderr = run.ending()
-    assert code == 1 and stderr.count("error: ") == 1 and message in stderr
+    assert code == (1 if fate == signal.SIGKILL else 76) and stderr.count("error: ") == 1 and message in stderr
 
 
 def test_a_rank_that_hangs_while_its_process_lives_is_named(job, tmp_path):
     arguments = json.dumps([[*job, "hang_seconds=5", f"out={tmp_path}"]])
-    stderr = execute([BERTFORGE[0], ranks.__file__, 2, "hanging", arguments], expect=1).stderr
+    stderr = execute([BERTFORGE[0], ranks.__file__, 2, "hanging", arguments], expect=76).stderr
     assert "rank 1 on" in stderr and "hangs, and the others wait for it" in stderr
 
 
-def test_training_outlives_wandb(small_job, tmp_path):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_training_outlives_wandb(fate, small_job, tmp_path):
     with running(tmp_path, *small_job, ENDLESS) as run:
         run.wait_until(lambda: run.steps_logged() and list(tmp_path.glob("wandb/*/*.wandb")))
         (service,) = run.children()
-        service.kill()
+        service.send_signal(fate)
         target = run.steps_logged() + 50
         run.wait_until(lambda: run.steps_logged() > target)
         run.process.terminate()
