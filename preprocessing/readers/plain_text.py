@@ -22,7 +22,9 @@ def _is_hard_wrapped(lines: list[str]) -> bool:
     lengths = sorted(map(len, continued))
     margin = lengths[int(0.9 * len(lengths))]
     full = [line for line in continued if len(line) >= 0.75 * margin and not _SENTENCE_END.search(line)]
-    return 30 <= margin <= 130 and len(full) > 0.45 * len(continued)
+    # Sentences of even length with no full stops look wrapped too, but none of them ends within a line.
+    inner_ends = sum(bool(_INNER_SENTENCE_END.search(line)) for line in continued)
+    return 30 <= margin <= 130 and len(full) > 0.45 * len(continued) and inner_ends > 0.03 * len(continued)
 
 
 def _lines_of(sample: str) -> list[str]:

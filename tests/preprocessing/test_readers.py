@@ -81,6 +81,8 @@ def test_plain_layouts_are_told_apart(save):
     assert read(save("\n".join(paragraphs))) == [[paragraph] for paragraph in paragraphs]
     sentences = ["One sentence a line.", "There are no blank lines.", "So this is a single text."]
     assert read(save("\n".join(sentences))) == [sentences]
+    unpunctuated = [[f"line {n} of document {document} has no full stop" for n in range(9)] for document in range(3)]
+    assert read(save("\n\n".join(map("\n".join, unpunctuated)))) == unpunctuated
     long = " ".join(paragraphs * 3)
     book = read(save("\n\n".join([textwrap.fill(long, 70)] * 100)))
     assert len(book) == 3 and [paragraph for document in book for paragraph in document] == [long] * 100
