@@ -9,7 +9,7 @@ from bertforge.train.settings import HealthSettings
 
 log = logging.getLogger(__name__)
 
-_SMOOTHING = 0.9
+_SMOOTHING, _STEPS_TO_SMOOTH = 0.9, 20
 _FP16_SETTLING_STEPS = 16  # its loss scale starts at 2**16, and halves with each skipped step
 _NEAR_UNIGRAM, _STEPS_AT_UNIGRAM = 0.25, 200
 _REMEDY = (
@@ -23,6 +23,7 @@ class Health:
     """Saved in checkpoints, so that a resumed run is judged as an unbroken one is."""
 
     skipped_in_a_row: int = 0
+    losses_seen: int = 0
     smoothed_loss: float | None = None
     best_loss: float | None = None
     steps_far_above: int = 0
@@ -45,8 +46,10 @@ class Health:
         if not math.isfinite(loss):
             return
         smoothed = loss if self.smoothed_loss is None else _SMOOTHING * self.smoothed_loss + (1 - _SMOOTHING) * loss
-        # The best starts from the unigram loss at the least, so that one easy first batch does not set it.
-        best = max(loss, unigram_loss) if self.best_loss is None else min(self.best_loss, smoothed)
+        self.losses_seen += 1
+        best = max(loss, unigram_loss) if self.best_loss is None else self.best_loss
+        if self.losses_seen > _STEPS_TO_SMOOTH:  # or one easy first batch would set it
+            best = min(best, smoothed)
         self.smoothed_loss, self.best_loss = smoothed, best
         self.steps_far_above = self.steps_far_above + 1 if loss > best + settings.loss_margin else 0
         if self.steps_far_above >= settings.patience:

@@ -73,4 +73,4 @@ class Tracker:
         self._open.close()
         self._bar.close()
         if self._wandb:
-            self._wandb.finish(failed=failure not in (None, Stopped))
+            self._wandb.finish(failed=failure not in (None, Stopped), hurried=failure is not None)

@@ -20,7 +20,8 @@ from bertforge.train.settings import WandbSettings
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
-_PATIENCE_SECONDS = 20  # less than Slurm's usual 30 between TERM and KILL
+# For the last uploads. A run that is cut short has less than Slurm's usual 30 s between TERM and KILL.
+_PATIENCE_SECONDS, _HURRIED_SECONDS = 120, 20
 
 
 def wandb_mode(settings: WandbSettings) -> str:
@@ -109,10 +110,10 @@ class BackgroundRun:
     def log(self, row: Row) -> None:
         self._rows.put(row)
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, failed: bool, hurried: bool) -> None:
         self._exit_code = int(failed)
         self._rows.put(None)
-        self._thread.join(_PATIENCE_SECONDS)
+        self._thread.join(_HURRIED_SECONDS if hurried else _PATIENCE_SECONDS)
         if self._thread.is_alive():
             for child in psutil.Process().children():
                 if "wandb" in child.name():

@@ -33,6 +33,10 @@ def test_a_loss_that_stays_far_above_its_best_is_suspect_and_then_fatal():
         follow([3.0] * 100 + [7.0] * 50)
 
 
+def test_one_easy_first_batch_does_not_set_the_best():
+    assert not follow([0.1] + [3.0] * 100).is_suspect
+
+
 def test_staying_at_the_unigram_loss_is_warned_of(caplog):
     follow([7.05] * 200)
     assert "stayed at the corpus's unigram loss (7.00)" in caplog.text
