@@ -7,6 +7,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -46,8 +47,14 @@ def jobs(ranks, command_lines):
 
 
 def dropout_seeds(ranks, arguments, folder):
+    """Those of the training steps. The rehearsal before them has no weight, and is the same on every rank."""
     draws, new, plan = [], DropoutDraw.new, plan_of(arguments)
-    DropoutDraw.new = lambda rate: draws.append(new(rate)) or draws[-1]
+
+    def recording_step(*step):
+        with patch.object(DropoutDraw, "new", lambda rate: draws.append(new(rate)) or draws[-1]):
+            return train_step(*step)
+
+    trainer.train_step = recording_step
     pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
     Path(folder, str(ranks.rank)).write_text(json.dumps([draw.seed for draw in draws if draw.threshold]))
 
