@@ -20,7 +20,7 @@ run preprocess input="$corpus" out="$out/shards" tokenizer="$out/vocab" seq_len=
     validation_share=0.05 validation_tokens=20000
 run inspect data="$out/shards" rows=2
 run pretrain data="$out/shards" out="$out/run" model=tiny device=cpu nproc=2 zero=2 model.dropout=0 \
-    steps="${DEMO_STEPS:-1500}" batch_size=128 optimizer.lr=3e-3 warmup=0.05 decay_power=0.5 validation.every=300
+    steps="${DEMO_STEPS:-1500}" batch_size=128 optimizer.lr=1.5e-3 warmup=0.1 decay_power=0.5 validation.every=300
 run export checkpoint="$out/run" out="$out/exported"
 
 if [[ ${CORPUS:-} ]]; then
