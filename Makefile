@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 READY := .venv/.ready
 
-.PHONY: install demo test lint kernel-report cpu-speed gpu-check gpu-wheels
+.PHONY: install demo test lint kernel-report cpu-speed preprocess-speed gpu-check gpu-wheels
 
 install: $(READY)
 
@@ -42,6 +42,9 @@ kernel-report: $(READY) $(OTHER_TRITON)
 
 cpu-speed: $(READY)
 	.venv/bin/python -m benchmarks.cpu_speed "$(or $(DATA),data/shards)" $(ARGS)
+
+preprocess-speed: $(READY)
+	.venv/bin/python -m benchmarks.preprocess_speed "$(CORPUS)" $(ARGS)
 
 # Uses the Python on PATH if there is no .venv, and installs nothing into it.
 gpu-check: | $(LINKED)

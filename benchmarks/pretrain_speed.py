@@ -15,7 +15,7 @@ from benchmarks.rows import Rows
 from benchmarks.timing import Scale
 from bertforge.preprocessing import shards
 from bertforge.preprocessing.ragged import offsets_of, to_arrow
-from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, wordpiece
+from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, assemble, wordpiece
 
 
 def run_pretrain(*arguments: str) -> list[dict[str, Any]]:
@@ -49,7 +49,10 @@ def _write_random_shards(folder: Path, count: int, seq_len: int, tokenizer: Toke
         np.arange(count) + rows.labels,
     ]
     (folder / "train").mkdir(parents=True)
-    entry = shards.write_shard(folder / "train/0.arrow", pa.record_batch(columns, schema=shards.schema(tokenizer)))
+    table = pa.record_batch(columns, schema=shards.schema(tokenizer))
+    parts = (table.take(np.arange(count)[at : at + shards.BATCH_ROWS]) for at in range(0, count, shards.BATCH_ROWS))
+    batches = (dict(zip(part.column_names, part.columns, strict=True)) for part in parts)
+    entry = shards.write_shard(folder / "train/0.arrow", table.schema, batches)
     tokenizer.save(folder / "tokenizer")
     settings = {"seq_len": seq_len, "pairs": "nsp", "mask_rate": 0.15, "dupe_factor": 1}
     shards.write_manifest(
@@ -68,7 +71,9 @@ def pretrain(scale: Scale) -> dict[str, Any]:
     pieces = [*SPECIAL_TOKENS.values(), *map(str, range(scale.config.vocab_size - len(SPECIAL_TOKENS)))]
     with tempfile.TemporaryDirectory() as data:
         for seq_len, batch in zip(scale.lengths, batches, strict=True):
-            _write_random_shards(Path(data, str(seq_len)), steps * batch, seq_len, Tokenizer(wordpiece(pieces, True)))
+            _write_random_shards(
+                Path(data, str(seq_len)), steps * batch, seq_len, Tokenizer(assemble(wordpiece(pieces), True))
+            )
         phases = [
             f"steps={steps}",
             f"batch_size={batches[0]}",

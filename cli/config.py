@@ -19,6 +19,7 @@ from bertforge.cli.arguments import Arguments, suggestion
 from bertforge.cli.commands import COMMANDS
 from bertforge.files import keys
 from bertforge.files.errors import UserError
+from bertforge.preprocessing.settings import SourceSettings
 
 _TEXT_TYPES = (str, str | None, list[str])
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false"}
@@ -63,12 +64,27 @@ def _fill(settings: Any, values: dict[str, Any]) -> Any:
     return settings
 
 
+def _set_source(sources: dict[str, SourceSettings], key: str, value: str) -> None:
+    """Sources have names of the user's choosing, which no schema can list."""
+    name, _, leaf = key.removeprefix("sources.").rpartition(".")
+    fields = {field.name: field for field in dataclasses.fields(SourceSettings)}
+    if not name or leaf not in fields:
+        raise UserError(f"there is no key {key}. Write sources.NAME. and then one of {', '.join(fields)}.")
+    try:
+        typed = _as_typed(fields[leaf], value) if fields[leaf].type in _TEXT_TYPES else float(value)
+    except ValueError:
+        raise _wrong_value(key, fields[leaf], value) from None
+    setattr(sources.setdefault(name, SourceSettings()), leaf, typed)
+
+
 def compose_settings(name: str, arguments: Arguments) -> Any:
     command = COMMANDS[name]
     fields = {key: field for key, field, _ in keys.walk(command.settings())}
     if arguments.config_dir is not None and not os.path.isdir(arguments.config_dir):
         raise UserError(f"--config-dir {arguments.config_dir}: no such folder. Name one that holds, say, recipe/.")
-    texts, overrides = {}, {}
+    texts: dict[str, Any] = {}
+    overrides = {}
+    sources: dict[str, SourceSettings] = {}
     for key, value in (command.defaults(arguments.overrides) | arguments.overrides).items():
         if key in command.groups:
             if value not in (options := group_options(key, arguments.config_dir)):
@@ -76,6 +92,8 @@ def compose_settings(name: str, arguments: Arguments) -> Any:
             overrides[key] = value
         elif key == "optimizer.name" and key in fields:
             raise UserError(f"optimizer.name would keep another optimizer's learning rate. Write optimizer={value}.")
+        elif "sources" in fields and key.partition(".")[0] == "sources":
+            _set_source(texts.setdefault("sources", sources), key, value)
         elif key not in fields:
             hint = suggestion(key, [*fields, *command.groups])
             raise UserError(f"{name} has no key {key}.{hint} `bertforge {name} --help` lists the keys.")

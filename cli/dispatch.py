@@ -43,6 +43,10 @@ def dispatch(words: list[str], rank: int) -> None:
     settings = compose_settings(name, arguments)
     if arguments.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
+        if hasattr(settings, "runner") and (settings.runner not in ("local", "dask") or settings.dask.address):
+            raise UserError(
+                "offline=true allows only the job's own workers. Use runner=local, or dask with no address."
+            )
         if hasattr(settings, "wandb") and settings.wandb.mode != "disabled":
             settings.wandb.mode = "offline"
     if arguments.help:

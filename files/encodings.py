@@ -45,8 +45,11 @@ def detect_encoding(stream: io.BufferedIOBase, path: Path) -> str:
     even_zeros, odd_zeros = sample[0::2].count(0), sample[1::2].count(0)
     if max(even_zeros, odd_zeros) > max(len(sample) / 4, 20 * min(even_zeros, odd_zeros)):
         return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    if len(re.findall(rb"[\x00-\x08\x0e-\x19]", sample)) > 0.01 * len(sample):
+    if sample.startswith((b"PK\x03\x04", b"7z\xbc\xaf")) or sample[257:263] in (b"ustar\0", b"ustar "):
+        raise UserError(f"{path}: this is a zip, 7z or tar archive, or an Office file. Unpack it, or save it as CSV.")
+    if sample.startswith(b"%PDF-") or len(re.findall(rb"[\x00-\x08\x0e-\x19]", sample)) > 0.01 * len(sample):
         raise UserError(f"{path}: this is a binary file, not text. Leave it out of input, or convert it to JSON lines.")
+    declared = re.match(rb"""<\?xml[^>]*encoding=["']([\w-]+)""", sample)
 
     for _ in range(_MOST_BYTES_SEARCHED // _SAMPLE_BYTES):
         if not sample or not sample.isascii():
@@ -58,6 +61,9 @@ def detect_encoding(stream: io.BufferedIOBase, path: Path) -> str:
     sound = len(text) - len(text.encode("ascii", errors="ignore")) - broken
     if broken <= sound:
         return "utf-8"  # if it is damaged, the reader names the line
+    # An editor that saves as UTF-8 leaves the declaration as it was, so that counts only now.
+    if declared and not declared[1].lower().startswith(b"utf"):
+        return check_encoding(declared[1].decode())
     if _is_western(sample):
         return "cp1252"
     raise UserError(

@@ -5,5 +5,9 @@ class UserError(Exception):
     """Names the place, the cause and the way out. The command prints it without a traceback."""
 
 
+class ResumableError(UserError):
+    """Nothing is wrong with the input, so what the job has finished is kept for its next start."""
+
+
 class LostRankError(UserError):
     """Follows from another rank's failure, whose own message is the one to read."""

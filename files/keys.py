@@ -19,7 +19,7 @@ def key(
     most: float | None = None,
 ) -> Any:
     metadata = {"help": help, "choices": choices, "least": least, "most": most}
-    if isinstance(default, list):
+    if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -30,6 +30,9 @@ def walk(settings: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fie
         value = getattr(settings, field.name)
         if dataclasses.is_dataclass(value):
             yield from walk(value, f"{prefix}{field.name}.")
+        elif isinstance(value, dict) and value:
+            for name, entry in value.items():
+                yield from walk(entry, f"{prefix}{field.name}.{name}.")
         else:
             yield prefix + field.name, field, value
 
@@ -38,7 +41,8 @@ def check(settings: Any) -> None:
     for name, field, value in walk(settings):
         rules = field.metadata
         values = value if isinstance(value, list) else [value]
-        if not values or REQUIRED in values or "" in values:
+        may_be_empty = field.default_factory is not dataclasses.MISSING and not field.default_factory()
+        if not (values or may_be_empty) or REQUIRED in values or "" in values:
             raise UserError(f"{name} has no value. Set {name}=... ({rules['help']}).")
         for one in values:
             if one is None:

@@ -21,11 +21,21 @@ def _flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def new_file(path: Path, writer: str = "") -> Iterator[Path]:
+    """Yields a name to write to, which becomes `path` if the block succeeds. `writer` keeps rivals apart."""
+    temporary = path.with_name(f".{path.name}{writer}{PARTIAL}")
+    try:
+        yield temporary
+        _flush_to_disk(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 def write_text(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}{PARTIAL}")
-    temporary.write_text(text, encoding="utf-8")
-    _flush_to_disk(temporary)
-    temporary.replace(path)
+    with new_file(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:

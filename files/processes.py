@@ -3,15 +3,26 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
+import threading
+import time
 
 _PR_SET_PDEATHSIG = 1
+_STARTED = time.time_ns()
 PARENT_VARIABLE = "BERTFORGE_PARENT"
+# A worker has one core.
+WORKER_VARIABLES = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def usable_cores() -> int:
     """The cores of this process, which under Slurm are fewer than the node's."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def process_name() -> str:
+    """Tells this thread from all others of a job, on any node and in any earlier attempt."""
+    return f"{socket.gethostname()}-{threading.get_native_id()}-{_STARTED:x}"
 
 
 def die_with_parent() -> None:

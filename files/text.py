@@ -1,81 +1,32 @@
 """Reading text files as people save them: compressed or not, in any encoding, with any line ends."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+from bertforge.files.archives import open_bytes
 from bertforge.files.encodings import check_encoding, detect_encoding
 from bertforge.files.errors import UserError
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that the encoding does not allow is read
+LONGEST_RECORD = 1 << 26  # characters
+TOO_LONG = f"the record is over the limit of {LONGEST_RECORD:,} characters. Split it."
 
 
-def _open_zstd(path: Path) -> io.BufferedIOBase:
-    import pyarrow
-
-    return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
-
-
-def _decompressor(path: Path) -> Any:
-    with path.open("rb") as file:
-        start = file.read(10)
-    for magic, opener in (
-        (rb"\x1f\x8b", gzip.open),
-        (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-        (rb"\xfd7zXZ", lzma.open),
-        (rb"\x28\xb5\x2f\xfd", _open_zstd),
-    ):
-        if re.match(magic, start):
-            return opener
-    return None
-
-
-def is_compressed(path: Path) -> bool:
-    return _decompressor(path) is not None
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
-    decompressor = _decompressor(path)
-    try:
-        with decompressor(path) if decompressor else path.open("rb") as stream:
-            yield stream
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        if not decompressor:
-            raise
-        raise UserError(f"{path}: the archive is damaged or cut short ({error}). Download it again.") from None
-
-
-class _ByteRange(io.RawIOBase):
-    def __init__(self, stream: io.BufferedIOBase, length: int) -> None:
-        self._stream, self._left = stream, length
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._stream.readinto(memoryview(buffer)[: self._left])
-        self._left -= count
-        return count
+def stored_position(stream: Any) -> int:
+    """How far a stream from `TextFile.stream` has come in the file as it is stored."""
+    return stream.buffer.raw.position
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """A text file, or the bytes `start` to `stop` of an uncompressed one."""
-
     path: Path
     encoding: str
-    start: int = 0
-    stop: int | None = None
 
     @classmethod
     def open(cls, path: Path, encoding: str = "auto") -> "TextFile":
@@ -85,46 +36,39 @@ class TextFile:
             return cls(path, detect_encoding(stream, path))
 
     @contextmanager
-    def _stream(self) -> Iterator[io.TextIOWrapper]:
-        with open_bytes(self.path) as stream:
-            if self.stop is not None:
-                stream.seek(self.start)
-                stream = io.BufferedReader(_ByteRange(stream, self.stop - self.start))
-            try:
-                # Escaping bad bytes, rather than raising, lets `lines` name the line that holds them.
-                yield io.TextIOWrapper(cast(Any, stream), self.encoding, errors="surrogateescape")
-            except UnicodeError as error:
-                raise UserError(f"{self.path}: not valid {self.encoding} ({error}). Set encoding=...") from None
+    def stream(self) -> Iterator[io.TextIOWrapper]:
+        try:
+            # Escaping bad bytes, rather than raising, lets the reader name the line that holds them.
+            with io.TextIOWrapper(open_bytes(self.path), self.encoding, errors="surrogateescape") as stream:
+                yield stream
+        except UnicodeError as error:
+            raise UserError(f"{self.path}: not valid {self.encoding} ({error}). Set encoding=...") from None
 
     def head(self, characters: int) -> str:
-        with self._stream() as stream:
-            return stream.read(characters).lstrip("\ufeff")
+        with self.stream() as stream:
+            return stream.read(characters).replace("\ufeff", "")
 
-    def lines(self, longest: int) -> Iterator[tuple[int, str]]:
-        """(index, line with its "\\n"). A line over `longest` characters comes in parts with the same index."""
-        with self._stream() as stream:
-            index = 0
-            while line := stream.readline(longest):
-                if not line.isascii():
-                    line = line.lstrip("\ufeff")  # joined files have a mark at each seam
-                    if bad := _UNDECODED.search(line):
-                        cause = f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self.encoding}"
-                        raise self.error(index, f"{cause}. Mend the file, or set encoding=...")
-                yield index, line
-                index += line.endswith("\n")
+    def undecoded(self, text: str) -> str | None:
+        """What to say of the first byte in `text` that the encoding does not allow."""
+        if text.isascii() or not (bad := UNDECODED.search(text)):
+            return None
+        return f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self.encoding}. Mend the file, or set encoding=..."
 
-    def error(self, index: int, message: str) -> UserError:
-        """An error about a line from `lines`. Lines before the range are counted only now, when it matters."""
-        with self.path.open("rb") as file:
-            before = _ByteRange(file, self.start)
-            while block := before.read(1 << 20):
-                index += block.count(b"\n")
-        return UserError(f"{self.path}, line {index + 1}: {message}")
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """(number from 1, line without its end)"""
+        with self.stream() as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(LONGEST_RECORD), ""), 1):
+                if problem := TOO_LONG if len(line) == LONGEST_RECORD else self.undecoded(line):
+                    raise self.error(number, problem)
+                yield number, line.lstrip("\ufeff").removesuffix("\n")  # joined files have a mark at each seam
+
+    def error(self, line: int, message: str) -> UserError:
+        return UserError(f"{self.path}, line {line}: {message}")
 
 
 def read_lines(path: Path) -> list[str]:
     """The lines of a small file, without their ends."""
-    return [line.removesuffix("\n") for _, line in TextFile.open(path).lines(longest=-1)]
+    return [line for _, line in TextFile.open(path).lines()]
 
 
 def read_json(path: Path) -> dict[str, Any]:

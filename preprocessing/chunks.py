@@ -22,10 +22,15 @@ class Documents:
     sentence_bounds: np.ndarray
     word_bounds: np.ndarray
 
+    def take(self, chosen: np.ndarray) -> "Documents":
+        return Documents(
+            self.ids[chosen], self.starts[chosen], self.stops[chosen], self.sentence_bounds, self.word_bounds
+        )
+
 
 @dataclass(frozen=True)
 class Chunks:
-    document_ids: np.ndarray
+    documents: np.ndarray  # indexes of the documents that were cut
     starts: np.ndarray
     lengths: np.ndarray
     a_lengths: np.ndarray
@@ -41,26 +46,28 @@ def _chunk_stops(text: Documents, start: np.ndarray, target: np.ndarray, limit: 
     reaches_target = text.sentence_bounds[np.searchsorted(text.sentence_bounds, np.minimum(target, limit))]
     stop = np.minimum(reaches_target, _last_up_to(text.sentence_bounds, limit))
     # One token cannot be a pair, so it takes the start of the next sentence along.
-    stop = np.where(stop > start + 1, stop, _last_up_to(text.word_bounds, limit))
+    too_short = stop <= start + 1
+    stop[too_short] = _last_up_to(text.word_bounds, limit[too_short])
     return np.where(stop > start + 1, stop, limit)
 
 
 def _split_points(text: Documents, starts: np.ndarray, stops: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """A random sentence end inside each chunk; in a chunk of one sentence, a random word end."""
-    points = starts + (stops - starts) // 2
-    for bounds in (text.word_bounds, text.sentence_bounds):
-        first = np.searchsorted(bounds, starts, side="right")
-        inside = np.searchsorted(bounds, stops) - first
-        points = np.where(inside > 0, bounds[first + below(inside, keys, _SPLIT)], points)
+    points, left = starts + (stops - starts) // 2, np.argsort(starts)  # searching in order is far kinder to the cache
+    for bounds in (text.sentence_bounds, text.word_bounds):
+        first = np.searchsorted(bounds, starts[left], side="right")
+        inside = np.searchsorted(bounds, stops[left]) - first
+        points[left] = np.where(inside > 0, bounds[first + below(inside, keys[left], _SPLIT)], points[left])
+        left = left[inside <= 0]
     return points
 
 
-def cut_chunks(text: Documents, room: int, paired: bool, short_share: float, seed: int) -> Chunks:
+def cut_chunks(text: Documents, room: int, paired: bool, short_share: float, seeds: np.ndarray) -> Chunks:
     """Chunks of at most `room` tokens. All documents advance together, one chunk each per round."""
     rounds = [(np.zeros(0, np.int64),) * 3 + (np.zeros(0, np.uint64),)]
     document, start = np.arange(len(text.ids)), text.starts
     while len(document):
-        key = draw(seed, text.ids[document], start - text.starts[document])
+        key = draw(seeds[document], text.ids[document], start - text.starts[document])
         target = np.where(uniform(key, _IS_SHORT) < short_share, 2 + below(room - 1, key, _SHORT_LENGTH), room)
         stop = _chunk_stops(text, start, start + target, np.minimum(start + room, text.stops[document]))
         rounds.append((document, start, stop, key))
@@ -69,6 +76,6 @@ def cut_chunks(text: Documents, room: int, paired: bool, short_share: float, see
 
     documents, starts, stops, keys = (np.concatenate(column) for column in zip(*rounds, strict=True))
     if not paired:
-        return Chunks(text.ids[documents], starts, stops - starts, stops - starts, keys)
+        return Chunks(documents, starts, stops - starts, stops - starts, keys)
     documents, starts, stops, keys = (column[stops - starts > 1] for column in (documents, starts, stops, keys))
-    return Chunks(text.ids[documents], starts, stops - starts, _split_points(text, starts, stops, keys) - starts, keys)
+    return Chunks(documents, starts, stops - starts, _split_points(text, starts, stops, keys) - starts, keys)

@@ -1,110 +1,135 @@
-"""Finding a corpus's files, and dividing them into byte ranges that workers read independently."""
+"""Finding a corpus's sources and files."""
 
-import dataclasses
 import glob
-import logging
-import mmap
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bertforge.files import archives
+from bertforge.files.encodings import check_encoding
 from bertforge.files.errors import UserError
-from bertforge.files.text import TextFile, is_compressed
-from bertforge.preprocessing.readers.documents import Document
-from bertforge.preprocessing.readers.formats import FORMATS, LONGEST_BOUNDARY, detect_format
-from bertforge.preprocessing.settings import CorpusSettings
+from bertforge.preprocessing.readers.sections import ReadOptions
+from bertforge.preprocessing.settings import CorpusSettings, SourceSettings
 
-log = logging.getLogger(__name__)
-
-_SMALLEST_ITEM, _LARGEST_ITEM = 1 << 20, 1 << 25  # bytes
-_SEEKABLE_ENCODINGS = re.compile(r"utf-8|ascii|cp125\d|iso8859-\d+")  # a 0x0A byte is always a line end
+_USUAL_EXPANSION, _WORTH_MEASURING = 3.5, 1 << 23  # of an archive; its bytes
+_COMPANION = re.compile(
+    r"""(?ix)
+    ( (readme|licen[cs]e|copying|notice|citation|changelog)([._-]\w{2})?(\.(md|txt|rst|html|cff))? | sources\.md
+    | .*(md5|sha\d*|check)sums?(\.\w+)? | .*\.(md5|sha\d*|crc|sig|asc|idx|index|cdxj?|paths|torrent|lock)
+    | (.*[._-])?multistream-index\d*\.txt(-p\d+p\d+)? | index\.(txt|html?|json) | .*-rss\.xml | manifest\.json
+    | (dataset_infos?|dataset_dict|state|dumpstatus)\.json | _success | _(common_)?metadata | thumbs\.db | desktop\.ini
+    )(\.(gz|bz2|xz|zst))?"""
+)
 
 
 @dataclass(frozen=True)
-class Span:
-    """The documents of a file that start between two byte offsets."""
-
+class CorpusFile:
     path: Path
-    file_index: int
-    start: int
-    stop: int
+    index: int  # in the whole corpus
+    source: int
+    size: int
+    text_size: int  # once unpacked, estimated
+    options: ReadOptions
 
 
-def _files_under(folder: Path, out: Path) -> Iterator[Path]:
-    seen = {out}
+@dataclass(frozen=True)
+class Corpus:
+    described: str  # as the user named it
+    source_names: list[str]
+    weights: list[float] | None  # they sum to 1
+    files: list[CorpusFile]  # by source, then by path
+    passed_over: list[Path]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def text_size(self, source: int | None = None) -> int:
+        return sum(file.text_size for file in self.files if source in (None, file.source))
+
+    def no_text_error(self) -> UserError:
+        return UserError(f"{self.described} holds no text: its documents are all empty. Check the files.")
+
+
+def _files_under(folder: Path, own: set[Path]) -> Iterator[Path]:
+    seen = set(own)
     for parent, folders, names in os.walk(folder, followlinks=True):
         seen.add(Path(parent).resolve())
         folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in seen)
         yield from (Path(parent, name) for name in names if name[0] != ".")
 
 
-def find_files(settings: CorpusSettings) -> list[Path]:
-    """The corpus's files in sorted order, each once. Hidden files and `out` are not part of a folder."""
-    out = Path(settings.out).expanduser().resolve()
+def _find_files(setting: str, inputs: list[str], out: Path) -> tuple[list[Path], list[Path]]:
+    """(files in sorted order, each once; their companions). Hidden files and `out` are not part of a folder."""
     files: set[Path] = set()
-    for given in settings.input:
+    companions: set[Path] = set()
+    for given in inputs:
         path = Path(given).expanduser()
         matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
         if not matches:
-            raise UserError(f"input={given}: no such file or folder. Name the corpus's file, folder or glob.")
-        found = [file for match in matches for file in (_files_under(match, out) if match.is_dir() else [match])]
+            raise UserError(f"{setting}={given}: no such file or folder. Name the corpus's file, folder or glob.")
+        found = [file for match in matches for file in (_files_under(match, {out}) if match.is_dir() else [match])]
+        companions.update(file for file in found if file != path and _COMPANION.fullmatch(file.name))
+        found = [file for file in found if file == path or file not in companions]
         if odd := next((file for file in found if not file.is_file()), None):
             raise UserError(f"{odd}: not a regular file (a pipe or a broken link?). Save the text to a file first.")
         if not any(file.stat().st_size for file in found):
-            raise UserError(f"input={given} is empty. Name a corpus that holds text.")
+            raise UserError(f"{setting}={given} is empty. Name a corpus that holds text.")
         files.update(found)
-    return list({file.resolve(): file for file in sorted(files, key=os.path.abspath)}.values())
+    unique = {file.resolve(): file for file in sorted(files, key=os.path.abspath)}
+    return list(unique.values()), sorted(companions - files)
 
 
-def divide(files: Sequence[Path], workers: int) -> list[list[Span]]:
-    """Work items of about equal size, in corpus order: large files are cut and small ones grouped."""
-    sizes = [file.stat().st_size for file in files]
-    item_bytes = min(max(sum(sizes) // (2 * workers) + 1, _SMALLEST_ITEM), _LARGEST_ITEM)
-    items: list[list[Span]] = []
-    room = 0
-    for index, (file, size) in enumerate(zip(files, sizes, strict=True)):
-        step = size if size > item_bytes and is_compressed(file) else item_bytes
-        for start in range(0, size, step):
-            if room <= 0:
-                items.append([])
-                room = item_bytes
-            items[-1].append(Span(file, index, start, min(start + step, size)))
-            room -= min(step, size - start)
-    return items
+def _text_size(path: Path, size: int) -> int:
+    with suppress(UserError):  # whoever reads the file reports it
+        if size >= _WORTH_MEASURING:
+            return int(size * archives.expansion(path))
+    return int(size * _USUAL_EXPANSION) if archives.is_compressed(path) else size
 
 
-def _own_part(file: TextFile, span: Span, boundary: bytes | None) -> TextFile | None:
-    if span.start == 0 and span.stop == file.path.stat().st_size:
-        return file
-    if boundary is None or not _SEEKABLE_ENCODINGS.fullmatch(file.encoding) or is_compressed(file.path):
-        return file if span.start == 0 else None
-    with file.path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        pattern = re.compile(boundary)
-        first = pattern.search(content, span.start, span.stop + LONGEST_BOUNDARY)
-        if span.start and not first:
-            return None  # all of it belongs to a document that started earlier
-        start = first.end() if span.start and first else 0
-        last = pattern.search(content, span.stop)
-        return dataclasses.replace(file, start=start, stop=last.end() if last else len(content))
+def _sources(settings: CorpusSettings) -> dict[str, SourceSettings]:
+    if settings.input and settings.sources:
+        raise UserError("both input and sources are set. Move input to a source of its own: sources.NAME.input=...")
+    if not (settings.input or settings.sources):
+        raise UserError("input has no value. Set input=... (the corpus: a file, folder, glob or [list,of,them]).")
+    unweighted = [name for name, source in settings.sources.items() if source.weight is None]
+    if 0 < len(unweighted) < len(settings.sources):
+        raise UserError(f"sources.{unweighted[0]}.weight has no value. Give every source a weight, or none.")
+    return dict(sorted(settings.sources.items())) or {"input": SourceSettings(settings.input)}
 
 
-def read_span(span: Span, settings: CorpusSettings, kinds: Counter[str]) -> Iterator[Document]:
-    """The span's documents. Counts each file's format and encoding into `kinds`."""
-    file = TextFile.open(span.path, settings.encoding)
-    name = detect_format(file) if settings.format == "auto" else settings.format
-    if span.start == 0:
-        kinds[f"format={name} encoding={file.encoding}"] += 1
-    if part := _own_part(file, span, FORMATS[name].boundary):
-        yield from FORMATS[name].read(part, settings.text_field)
+def _options(source: SourceSettings, settings: CorpusSettings) -> ReadOptions:
+    encoding, language = source.encoding or settings.encoding, source.language or getattr(settings, "language", "auto")
+    if not (code := re.fullmatch(r"(auto|[a-z]{2,3})([_-]\w+)*", language.lower())):
+        raise UserError(f"language={language} is not known. Use auto, or an ISO 639 code such as en, de or zh.")
+    return ReadOptions(
+        source.format or settings.format,
+        encoding if encoding == "auto" else check_encoding(encoding),
+        source.text_field or settings.text_field,
+        code[1],
+        settings.skip_bad,
+    )
 
 
-def report_kinds(kinds: Counter[str]) -> None:
-    for kind, count in sorted(kinds.items()):
-        log.info("read %d file%s as %s", count, "" if count == 1 else "s", kind)
-
-
-def no_text_error(settings: CorpusSettings) -> UserError:
-    return UserError(f"input={','.join(settings.input)} holds no text: its documents are all empty. Check the files.")
+def find_corpus(settings: CorpusSettings) -> Corpus:
+    sources, out = _sources(settings), Path(settings.out).expanduser().resolve()
+    files: list[CorpusFile] = []
+    passed_over, described = [], []
+    owners: dict[Path, str] = {}
+    for number, (name, source) in enumerate(sources.items()):
+        setting, options = f"sources.{name}.input" if settings.sources else "input", _options(source, settings)
+        paths, companions = _find_files(setting, source.input, out)
+        for path in paths:
+            if owners.setdefault(path.resolve(), name) != name:
+                raise UserError(f"{path} is in the sources {owners[path.resolve()]} and {name}. Leave it in one.")
+            size = path.stat().st_size
+            path = path if settings.runner == "local" else path.absolute()  # other workers start elsewhere
+            files.append(CorpusFile(path, len(files), number, size, _text_size(path, size), options))
+        passed_over += companions
+        described.append(f"{setting}={','.join(source.input)}")
+    given = [source.weight for source in sources.values() if source.weight]
+    weights = [weight / sum(given) for weight in given] if len(given) > 1 else None
+    return Corpus(" ".join(described), list(sources), weights, files, passed_over)

@@ -19,7 +19,7 @@ class Segments:
     lengths: np.ndarray
     documents: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Segments":
+    def take(self, rows: np.ndarray | slice) -> "Segments":
         return Segments(self.starts[rows], self.lengths[rows], self.documents[rows])
 
     def where(self, chosen: np.ndarray, other: "Segments") -> "Segments":
@@ -30,12 +30,13 @@ class Segments:
         )
 
 
-def _donors(b: Segments, rng: np.random.Generator) -> np.ndarray:
+def _donors(b: Segments, sources: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """For each row, the row whose B it gets."""
     rows = len(b.starts)
     donors = np.arange(rows)
     chosen = rng.permutation(rows)[: (rows + 1) // 4 * 2 or rows // 2]
-    chosen = chosen[np.argsort(b.lengths[chosen], kind="stable")]
+    # Within a source, or a change of language or style would give the label away.
+    chosen = chosen[np.lexsort((b.lengths[chosen], sources[chosen]))]
     documents = b.documents.tolist()
     waiting: list[int] = []  # all from one document
     for row in chosen.tolist():
@@ -55,7 +56,7 @@ def _donors(b: Segments, rng: np.random.Generator) -> np.ndarray:
 
 
 def label_pairs(
-    kind: str, a: Segments, b: Segments, room: int, rng: np.random.Generator
+    kind: str, a: Segments, b: Segments, sources: np.ndarray, room: int, rng: np.random.Generator
 ) -> tuple[Segments, Segments, np.ndarray]:
     """(A, B, label) for rows that come as true pairs of at most `room` tokens."""
     rows = len(a.starts)
@@ -65,7 +66,7 @@ def label_pairs(
         changed = rng.permutation(rows) < rows // 2
         a, b = a.where(changed, b), b.where(changed, a)
     else:
-        donors = _donors(b, rng)
+        donors = _donors(b, sources, rng)
         changed = donors != np.arange(rows)
         b = b.take(donors)
         b = Segments(b.starts, np.minimum(b.lengths, room - a.lengths), b.documents)

@@ -1,5 +1,7 @@
 """Lists of different lengths, kept as one flat array plus lengths, and worked on without a Python loop."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 
@@ -15,6 +17,16 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Ranges end to end: starts [10, 4], lengths [2, 3] -> [10, 11, 4, 5, 6]."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def take_ranges(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """values[ranges(starts, lengths)], in parts whose indexes stay in the processor's cache."""
+    offsets = offsets_of(lengths)
+    taken = np.empty(offsets[-1], values.dtype)
+    cuts = [*np.searchsorted(offsets, np.arange(0, offsets[-1], 1 << 16)), len(lengths)]
+    for first, last in itertools.pairwise(cuts):
+        taken[offsets[first] : offsets[last]] = values[ranges(starts[first:last], lengths[first:last])]
+    return taken
 
 
 def to_arrow(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:

@@ -1,28 +1,61 @@
 """The keys of `vocab`, `preprocess` and `inspect`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bertforge.files.keys import REQUIRED, key
 
-FORMATS = ("auto", "wikiextractor", "jsonl", "blocks", "lines", "book")
+FORMATS = (
+    *("auto", "mediawiki", "wikiextractor", "wikitext", "wet", "jsonl", "json", "csv", "tsv", "parquet", "arrow"),
+    *("blocks", "lines", "book"),
+)
+MASKINGS = ("token", "whole_word", "span")
+TOKENIZER_KINDS = ("wordpiece", "bpe", "unigram")
+
+
+@dataclass
+class SourceSettings:
+    input: list[str] = key([REQUIRED], "the source's file, folder, glob or [list,of,them]")
+    weight: float | None = key(None, "its share of the training tokens, relative to the others'", least=1e-9)
+    format: str | None = key(None, "null is the job's format", choices=FORMATS)
+    encoding: str | None = key(None, "null is the job's encoding")
+    text_field: str | None = key(None, "null is the job's text_field")
+    language: str | None = key(None, "null is the job's language")
+
+
+@dataclass
+class DaskSettings:
+    address: str | None = key(None, "a running Dask scheduler; null starts a private cluster for the job")
+    slurm: bool = key(False, "start that cluster's workers on the Slurm job's nodes, and not on this machine")
 
 
 @dataclass
 class CorpusSettings:
-    input: list[str] = key([REQUIRED], "the corpus: a file, folder, glob or [list,of,them]")
+    input: list[str] = key([], "the corpus: a file, folder, glob or [list,of,them]")
     out: str = key(REQUIRED, "the folder to write")
+    sources: dict[str, SourceSettings] = key(
+        {}, "instead of input: sources.NAME.input, and optionally .weight, .format, .encoding, .text_field, .language"
+    )
     format: str = key("auto", "how the files are laid out; auto decides per file", choices=FORMATS)
     encoding: str = key("auto", "the files' encoding, as a Python codec name; auto decides per file")
-    text_field: str = key("text", "the field of a JSON line that holds the text")
+    text_field: str = key("auto", "the field or column that holds the text; auto decides per file")
+    skip_bad: bool = key(False, "count broken records and unreadable files and go on, instead of stopping")
+    scratch: str | None = key(None, "where temporary files go; null is inside out")
     workers: int | None = key(None, "worker processes; null uses every core", least=1)
-    runner: str = key("local", "the Beam runner", choices=("local",))
+    runner: str = key("local", "local, dask, or the name of another Beam runner, such as FlinkRunner")
+    runner_options: list[str] = key([], "[--flag=value,...] for Beam, passed on as they are")
+    dask: DaskSettings = field(default_factory=DaskSettings)
 
 
 @dataclass
 class VocabSettings(CorpusSettings):
     size: int = key(30522, "pieces in the vocabulary, special tokens included", least=32, most=1 << 21)
-    lowercase: bool = key(True, "lower-case the text and strip its accents")
+    kind: str = key("wordpiece", "the algorithm", choices=TOKENIZER_KINDS)
+    lowercase: bool = key(True, "lower-case the text")
+    strip_accents: bool | None = key(None, "turn é into e; null does so if lowercase does")
     sample_mb: int = key(1000, "train on about this much text, drawn from the whole corpus", least=1)
+    extend: str | None = key(None, "instead of training, add words to this WordPiece tokenizer: a folder or Hub name")
+    new_words: int = key(1000, "with extend, how many of the corpus's words to add", least=1)
+    words: str | None = key(None, "with extend and instead of a corpus, a file of the words to add")
 
 
 @dataclass
@@ -32,13 +65,14 @@ class PreprocessSettings(CorpusSettings):
     dupe_factor: int = key(5, "passes over the corpus, each with fresh pairs and masks", least=1, most=1000)
     seed: int = key(0, "fixes the pairs, masks, order and validation split", least=0, most=2**63 - 1)
     pairs: str = key("nsp", "next sentence, sentence order, or one segment a row", choices=("nsp", "sop", "none"))
-    masking: str = key("token", "what is masked as a unit", choices=("token",))
+    masking: str = key("token", "what is masked as a unit", choices=MASKINGS)
     mask_rate: float = key(0.15, "share of the ordinary tokens to predict", least=0.001, most=1)
     short_rows: float = key(0.1, "share of rows that aim at a random shorter length", least=0, most=1)
-    language: str = key("en", "language code for the sentence splitter")
+    language: str = key("auto", "a code such as en or zh, for splitting sentences and words; auto detects it")
     dedup: bool = key(True, "drop documents whose tokens repeat an earlier document's")
     validation_share: float = key(0.01, "share of the tokens held out, in whole documents", least=0, most=0.5)
     validation_tokens: int = key(2_000_000, "most tokens held out", least=0)
+    check_disk: bool = key(True, "refuse to start if the disk seems too small")
 
 
 @dataclass

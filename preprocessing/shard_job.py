@@ -1,10 +1,13 @@
 """`bertforge preprocess`: three Beam stages (tokenize, scatter, gather) from a corpus to shards."""
 
+import hashlib
+import json
 import logging
 import shutil
-from collections import Counter
+import time
 from dataclasses import asdict, fields
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,39 +17,60 @@ from bertforge.files import keys, outputs
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.locks import exclusive
-from bertforge.files.processes import usable_cores
-from bertforge.preprocessing import corpus, shards, shuffle, splits
-from bertforge.preprocessing.beam_stage import run_stage
+from bertforge.preprocessing import corpus_report, disk, runners, scatter, shards, splits
+from bertforge.preprocessing.beam_stage import Stages
+from bertforge.preprocessing.corpus import Corpus, find_corpus
+from bertforge.preprocessing.corpus_report import CorpusReport
+from bertforge.preprocessing.gather import Bucket, gather
+from bertforge.preprocessing.scratch import Scratch, resumable_scratch
 from bertforge.preprocessing.settings import CorpusSettings, PreprocessSettings
 from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
-from bertforge.preprocessing.tokenizing import TokenBlock, Tokenized, tokenize
+from bertforge.preprocessing.tokenizing import tokenize
+from bertforge.preprocessing.work_items import Division
 
 log = logging.getLogger(__name__)
 
-_WORRYING_UNKNOWN_SHARE = 0.02
+REPORT = "report.txt"
+_SAMPLED_BYTES = 1 << 24  # of text, in which repeated lines are counted
 
 
-def _content_settings(settings: PreprocessSettings, seq_len: int) -> dict[str, Any]:
+def _content_settings(settings: PreprocessSettings, corpus: Corpus, seq_len: int) -> dict[str, Any]:
     """What decides the rows. How the files were read, and the tokenizer, show in their own fingerprints."""
-    left_out = {field.name for field in fields(CorpusSettings)} | {"tokenizer"}
-    return {name: value for name, value in asdict(settings).items() if name not in left_out} | {"seq_len": seq_len}
+    left_out = {field.name for field in fields(CorpusSettings)} | {"tokenizer", "check_disk"}
+    content = {name: value for name, value in asdict(settings).items() if name not in left_out} | {"seq_len": seq_len}
+    return content | (
+        {"weights": dict(zip(corpus.source_names, corpus.weights, strict=True))} if corpus.weights else {}
+    )
+
+
+def _identity(settings: PreprocessSettings, corpus: Corpus, tokenizer: Tokenizer) -> str:
+    """Equal for two starts of a job only if the second can use the first's temporary files."""
+    files = [(file, file.path.stat().st_mtime_ns) for file in corpus.files]
+    described = [(str(one.path.resolve()), one.source, one.size, time, str(one.options)) for one, time in files]
+    content = [_content_settings(settings, corpus, seq_len) for seq_len in settings.seq_len]
+    parts = [described, content, tokenizer.fingerprint, metadata.version("bertforge")]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _different_job(out: Path, difference: str) -> UserError:
     return UserError(f"out={out} holds the shards of a different job: {difference}. Choose another out, or delete it.")
 
 
-def _finished_sets(out: Path, settings: PreprocessSettings, tokenizer: Tokenizer) -> list[shards.ShardSet]:
+def _finished_sets(
+    out: Path, settings: PreprocessSettings, corpus: Corpus, tokenizer: Tokenizer
+) -> list[shards.ShardSet]:
     """What this same job has already written to `out`. Anything else there is an error."""
     finished = [shards.ShardSet(folder) for folder in shards.finished_folders(out)]
     interrupted = (out / outputs.PARTIAL).exists()
-    if not finished and not (interrupted and set(outputs.visible_entries(out)) <= {*shards.SPLITS, "tokenizer"}):
+    if not finished and not (
+        interrupted and set(outputs.visible_entries(out)) <= {*shards.SPLITS, "tokenizer", REPORT}
+    ):
         outputs.require_empty(out)
     for found in finished:
         if found.seq_len not in settings.seq_len or found.folder != _folder_of(out, found.seq_len, settings):
             lengths = [one.seq_len for one in finished]
             raise _different_job(out, f"seq_len is {lengths} there and {settings.seq_len} here")
-        if difference := keys.differences(found.settings, _content_settings(settings, found.seq_len)):
+        if difference := keys.differences(found.settings, _content_settings(settings, corpus, found.seq_len)):
             raise _different_job(out, difference)
         if found.tokenizer.fingerprint != tokenizer.fingerprint:
             raise _different_job(out, "they were made with another tokenizer")
@@ -57,71 +81,47 @@ def _folder_of(out: Path, seq_len: int, settings: PreprocessSettings) -> Path:
     return out if len(settings.seq_len) == 1 else out / str(seq_len)
 
 
-def _describe_corpus(
-    read: list[Tokenized], table: splits.DocumentTable, settings: PreprocessSettings, tokenizer: Tokenizer
-) -> dict[str, Any]:
-    usable = int(np.count_nonzero((table.fates == splits.TRAIN) & (table.lengths > 1)))
-    if usable < splits.documents_needed(settings) and settings.pairs != "none":
-        raise UserError(
-            f"input={','.join(settings.input)} gives {usable} distinct document{'' if usable == 1 else 's'} of two "
-            f"tokens or more, too few for pairs={settings.pairs}, which needs {splits.documents_needed(settings)}. "
-            "Add text, set format= if its documents were not told apart, or use pairs=none."
-        )
-    counts = np.sum([part.counts for part in read], axis=0)
-    tokens, unknown = int(counts.sum()), int(counts[tokenizer.unk])
-    ordinary = counts[tokenizer.is_ordinary & (counts > 0)]
-    if not len(ordinary):
-        raise UserError(
-            f"tokenizer={settings.tokenizer} knows no word of this corpus. Make one with `bertforge vocab`."
-        )
-    if unknown > _WORRYING_UNKNOWN_SHARE * tokens:
-        log.warning("%.1f%% of the tokens are [UNK]: is this the right tokenizer?", 100 * unknown / tokens)
-    if not table.count(splits.VALIDATION) and settings.validation_share and settings.validation_tokens:
-        log.warning("the corpus is too small to hold documents out, so validation is empty; raise validation_share")
-    return {
-        "fingerprint": table.fingerprint,
-        "documents": len(table.ids),
-        "duplicate_documents": table.count(splits.DUPLICATE),
-        "validation_documents": table.count(splits.VALIDATION),
-        "sentences": sum(part.sentences for part in read),
-        "tokens": tokens,
-        "unknown_tokens": unknown,
-        "unigram_loss": round(float(ordinary @ np.log(ordinary.sum() / ordinary) / ordinary.sum()), 4),
-        "train_tokens": table.tokens(splits.TRAIN),
-        "validation_tokens": table.tokens(splits.VALIDATION),
-    }
+def _read(
+    corpus: Corpus, settings: PreprocessSettings, tokenizer: Tokenizer, stages: Stages, scratch: Scratch
+) -> CorpusReport:
+    work = partial(tokenize, tokenizer=tokenizer, sampled=_SAMPLED_BYTES / corpus.text_size())
+    parts = stages.run_waves("tokenize", work, Division(corpus, scratch.workers, scratch.work).waves, corpus.size)
+    blocks = [block for part in parts for block in part.blocks]
+    for fault in [fault for part in parts for fault in part.tally.faults][:10]:
+        log.warning("skipped: %s", fault)
+    if not any(len(block.lengths) for block in blocks):
+        raise corpus.no_text_error()
+    table = splits.assign_documents(blocks, corpus, settings)
+    corpus_report.check_usable(table, corpus, settings)
+    return CorpusReport(corpus, settings, tokenizer, parts, table, splits.source_repeats(table, corpus))
 
 
 def _write_shards(
-    blocks: list[TokenBlock],
-    table: splits.DocumentTable,
-    settings: PreprocessSettings,
-    tokenizer: Tokenizer,
-    workers: int,
-    scratch: Path,
+    read: CorpusReport, stages: Stages, scratch: Scratch
 ) -> dict[int, dict[str, list[shards.ShardEntry]]]:
-    """Fills scratch/SEQ_LEN/SPLIT/, and lists the shards by length and split."""
-    passes = shuffle.plan_passes(table, settings)
-    edges = np.cumsum([len(block.lengths) for block in blocks])[:-1]
-    labelled = list(zip(blocks, np.split(table.ids, edges), np.split(table.fates, edges), strict=True))
-    scatter = partial(shuffle.scatter, passes=passes, settings=settings, words=tokenizer.starts_word)
-    sources = run_stage("scatter", scatter, labelled, workers, scratch)
-    for path in {block.path for block in blocks}:
+    """Fills SEQ_LEN/SPLIT/ in `scratch.built`, and lists the shards by length and split."""
+    settings, blocks = read.settings, [block for part in read.parts for block in part.blocks]
+    passes = scatter.plan_passes(read.table, settings)
+    stretches = scatter.plan_stretches(blocks, read.table, read.repeats, scratch.workers, scratch.work)
+    work = partial(scatter.scatter, passes=passes, repeats=read.repeats, settings=settings, scratch=scratch.work)
+    files, offsets = zip(*stages.run("scatter", work, stretches), strict=True)
+    for path in scratch.work.glob("tokens-*"):
         path.unlink()
 
     entries: dict[int, dict[str, list[shards.ShardEntry]]] = {}
     for seq_len in settings.seq_len:
         entries[seq_len] = {split: [] for split in shards.SPLITS}
         for split in shards.SPLITS:
-            (scratch / str(seq_len) / split).mkdir(parents=True)
-    buckets = [
-        (one, bucket, scratch / f"{one.seq_len}/{shards.SPLITS[one.fate]}/{one.number:03}-{bucket:05}.arrow")
-        for one in passes
-        for bucket in range(one.buckets)
-    ]
-    gather = partial(shuffle.gather, sources=sources, settings=settings, tokenizer=tokenizer)
-    for (one, _, _), entry in zip(buckets, run_stage("gather", gather, buckets, workers, scratch), strict=True):
-        entries[one.seq_len][shards.SPLITS[one.fate]].append(entry)
+            (scratch.built / str(seq_len) / split).mkdir(parents=True, exist_ok=True)
+    table, buckets = np.stack(offsets), []
+    for one in passes:
+        for number in range(one.buckets):
+            shard = scratch.built / f"{one.seq_len}/{shards.SPLITS[one.fate]}/{one.number:03}-{number:05}.arrow"
+            buckets.append(Bucket(one, number, table[:, one.first_bucket + number :][:, :2], shard))
+    write = partial(gather, files=list(files), settings=settings, tokenizer=read.tokenizer)
+    written = stages.run("gather", write, ((int(np.diff(bucket.extents).sum()), bucket) for bucket in buckets))
+    for bucket, entry in zip(buckets, written, strict=True):
+        entries[bucket.of.seq_len][shards.SPLITS[bucket.of.fate]].append(entry)
     return entries
 
 
@@ -134,39 +134,42 @@ def _publish(built: Path, target: Path) -> None:
         (built / name).rename(target / name)
 
 
-def _build(files: list[Path], settings: PreprocessSettings, tokenizer: Tokenizer, out: Path) -> None:
-    finished = _finished_sets(out, settings, tokenizer)
-    scratch = out / outputs.PARTIAL
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    workers = settings.workers or usable_cores()
-    try:
-        work = partial(tokenize, settings=settings, tokenizer=tokenizer, scratch=scratch)
-        read = run_stage("tokenize", work, corpus.divide(files, workers), workers, scratch)
-        corpus.report_kinds(sum((part.kinds for part in read), Counter()))
-        blocks = [block for part in read for block in part.blocks]
-        if not any(len(block.lengths) for block in blocks):
-            raise corpus.no_text_error(settings)
-        table = splits.assign_documents(blocks, settings)
-        if any(found.manifest["corpus"]["fingerprint"] != table.fingerprint for found in finished):
-            raise _different_job(out, "they were made from other text")
-        if len(finished) == len(settings.seq_len):
-            log.info("%s already holds these shards", out)
-            return
-        statistics = _describe_corpus(read, table, settings, tokenizer)
-        counts = (statistics[name] for name in ("documents", "duplicate_documents", "tokens"))
-        log.info("{:,} documents ({:,} dropped as duplicates), {:,} tokens".format(*counts))
+def _build(corpus: Corpus, settings: PreprocessSettings, tokenizer: Tokenizer, out: Path) -> None:
+    started, finished = time.monotonic(), _finished_sets(out, settings, corpus, tokenizer)
+    identity, workers = _identity(settings, corpus, tokenizer), runners.worker_count(settings)
+    with resumable_scratch(out, settings.scratch, identity, workers) as scratch:
+        if not (finished or (scratch.work / "tokenize/complete").exists()):
+            log.info(disk.check_disk(disk.estimate_tokens(corpus, tokenizer), settings, tokenizer, scratch))
+        with runners.open_runner(settings, scratch.work) as runner:
+            stages = Stages(runner, scratch.work)
+            read = _read(corpus, settings, tokenizer, stages, scratch)
+            if any(found.manifest["corpus"]["fingerprint"] != read.table.fingerprint for found in finished):
+                raise _different_job(out, "they were made from other text")
+            if len(finished) == len(settings.seq_len):
+                log.info("%s already holds these shards", out)
+                return
+            lines, warnings = read.lines(), read.warnings()
+            log.info("\n".join(lines))
+            for warning in warnings:
+                log.warning(warning)
+            disk.check_disk(read.table.tokens(splits.TRAIN), settings, tokenizer, scratch)
+            written = _write_shards(read, stages, scratch)
 
-        for seq_len, entries in _write_shards(blocks, table, settings, tokenizer, workers, scratch).items():
-            built, target = scratch / str(seq_len), _folder_of(out, seq_len, settings)
+        scratch.forget()
+        outputs.write_text(out / REPORT, "\n".join([*lines, *(f"warning: {warning}" for warning in warnings), ""]))
+        for seq_len, entries in written.items():
+            built, target = scratch.built / str(seq_len), _folder_of(out, seq_len, settings)
+            for unfinished in built.glob(f"*/.*{outputs.PARTIAL}"):  # a killed worker's
+                unfinished.unlink()
             tokenizer.save(built / "tokenizer")
-            shards.write_manifest(built, _content_settings(settings, seq_len), tokenizer, statistics, entries)
+            content = _content_settings(settings, corpus, seq_len)
+            shards.write_manifest(built, content, tokenizer, read.statistics(), entries)
             if all(found.folder != target for found in finished):
                 _publish(built, target)
             rows = (sum(entry.rows for entry in entries[split]) for split in shards.SPLITS)
             log.info("wrote {:,} training and {:,} validation rows to {}".format(*rows, target))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    megabytes, seconds = corpus.size / 1e6, time.monotonic() - started
+    log.info("%.1f MB of input in %.0f s: %.2f MB/s", megabytes, seconds, megabytes / seconds)
 
 
 def run(settings: PreprocessSettings) -> None:
@@ -174,7 +177,8 @@ def run(settings: PreprocessSettings) -> None:
         raise UserError(f"seq_len={settings.seq_len} names a length twice. Give each once.")
     out = Path(settings.out).expanduser()
     outputs.visible_entries(out)
-    files = corpus.find_files(settings)
+    runners.check_runner(settings)
+    corpus = find_corpus(settings)
     tokenizer = load_tokenizer(ModelSource(settings.tokenizer, "tokenizer"))
     with exclusive(out):
-        _build(files, settings, tokenizer, out)
+        _build(corpus, settings, tokenizer, out)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import mmap
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
@@ -15,7 +16,8 @@ import pyarrow as pa
 
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
-from bertforge.files.outputs import write_text
+from bertforge.files.outputs import new_file, write_text
+from bertforge.files.processes import process_name
 from bertforge.files.text import read_json
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
@@ -54,22 +56,22 @@ class ShardEntry:
     batches: list[list[int]]  # rows, byte offset, byte length, CRC-32
 
 
-def write_shard(path: Path, rows: pa.RecordBatch) -> ShardEntry:
+def write_shard(path: Path, row_schema: pa.Schema, batch_columns: Iterable[dict[str, Any]]) -> ShardEntry:
     sink = pa.BufferOutputStream()
-    extents = []
-    with pa.ipc.new_file(sink, rows.schema) as writer:
-        for start in range(0, len(rows), BATCH_ROWS):
-            # Taking copies the rows; a slice would be written with bytes of its neighbours as padding.
-            batch = rows.take(np.arange(start, min(start + BATCH_ROWS, len(rows))))
+    extents, tokens = [], 0
+    with pa.ipc.new_file(sink, row_schema) as writer:
+        for columns in batch_columns:
+            batch = pa.RecordBatch.from_pydict(columns, schema=row_schema)
             writer.write_batch(batch)
             size = pa.ipc.get_record_batch_size(batch)
             extents.append((len(batch), sink.tell() - size, size))
+            tokens += len(batch["input_ids"].values)
     content = sink.getvalue()
-    path.write_bytes(content)
+    with new_file(path, process_name()) as temporary:
+        temporary.write_bytes(content)
     batches = [[count, offset, size, zlib.crc32(content.slice(offset, size))] for count, offset, size in extents]
-    tokens = len(rows["input_ids"].flatten())
-    name = f"{path.parent.name}/{path.name}"
-    return ShardEntry(name, len(rows), tokens, len(content), hashlib.sha256(content).hexdigest(), batches)
+    name, rows = f"{path.parent.name}/{path.name}", sum(batch[0] for batch in batches)
+    return ShardEntry(name, rows, tokens, len(content), hashlib.sha256(content).hexdigest(), batches)
 
 
 def write_manifest(

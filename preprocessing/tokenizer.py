@@ -1,4 +1,8 @@
-"""BERT's WordPiece tokenizer: loading it from any of its published forms, saving it, and running it in bulk."""
+"""A tokenizer: loading it from any of its published forms, saving it, and running it in bulk.
+
+WordPiece, BPE and Unigram all take BERT's normalization and its words. WordPiece marks the pieces that continue a word,
+and the other two, as SentencePiece does, those that start one.
+"""
 
 import hashlib
 import itertools
@@ -19,19 +23,45 @@ from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.outputs import write_json, write_text
 from bertforge.files.text import read_json, read_lines
-from bertforge.preprocessing.ragged import offsets_of, ranges
+from bertforge.preprocessing.ragged import offsets_of, take_ranges
 
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
-CONTINUATION = "##"
+CONTINUATION, WORD_START = "##", "▁"
 _UNUSED = re.compile(r"\[unused\d+\]")
+_HAN = "\u3400-\u4dbf\u4e00-\u9fff"
 
 
-def wordpiece(pieces: Sequence[str], lowercase: bool) -> tokenizers.Tokenizer:
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=SPECIAL_TOKENS["unk"]))
-    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+def assemble(model: Any, lowercase: bool, strip_accents: bool | None = None) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    backend.pre_tokenizer = _pre_tokenizer(model)
     return backend
+
+
+def _pre_tokenizer(model: Any) -> Any:
+    words = pre_tokenizers.BertPreTokenizer()
+    return (
+        words if isinstance(model, models.WordPiece) else pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace()])
+    )
+
+
+def wordpiece(pieces: Sequence[str]) -> models.WordPiece:
+    return models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token=SPECIAL_TOKENS["unk"])
+
+
+class Words:
+    """Texts cut at spaces, with each distinct word held once."""
+
+    def __init__(self, texts: pa.Array) -> None:
+        words = pc.split_pattern(texts, " ")
+        coded = words.values.dictionary_encode()
+        self.distinct, self.which, self._offsets = coded.dictionary, coded.indices.to_numpy(), words.offsets.to_numpy()
+
+    def spread(self, ids: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the distinct words' ids and lengths to the texts'."""
+        own_lengths = lengths[self.which]
+        ids = take_ranges(ids, offsets_of(lengths)[self.which], own_lengths)
+        return ids, np.diff(offsets_of(own_lengths)[self._offsets])
 
 
 class Tokenizer:
@@ -42,7 +72,8 @@ class Tokenizer:
         backend.no_truncation()
         backend.add_special_tokens(list(SPECIAL_TOKENS.values()))
         backend.encode_special_tokens = True  # a "[SEP]" in the text is text
-        backend.decoder = decoders.WordPiece()
+        self.is_wordpiece = isinstance(backend.model, models.WordPiece)
+        backend.decoder = decoders.WordPiece() if self.is_wordpiece else decoders.Metaspace()
         backend.post_processor = processors.BertProcessing(("[SEP]", self.sep), ("[CLS]", self.cls))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +101,10 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give the same ids, whichever files they came from."""
-        return hashlib.sha256(json.dumps([self.pieces, self.normalization]).encode()).hexdigest()[:16]
+        parts: list[Any] = [self.pieces, self.normalization]
+        if not self.is_wordpiece:
+            parts.append(json.loads(self.backend.to_str(), parse_float=lambda text: round(float(text), 5))["model"])
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
     @cached_property
     def is_ordinary(self) -> np.ndarray:
@@ -80,41 +114,86 @@ class Tokenizer:
         return ordinary
 
     @cached_property
+    def ordinary_ids(self) -> np.ndarray:
+        return np.flatnonzero(self.is_ordinary)
+
+    @cached_property
     def starts_word(self) -> np.ndarray:
         """By id: false for the pieces that continue a word."""
-        return np.array([not piece.startswith(CONTINUATION) for piece in self.pieces])
+        if self.is_wordpiece:
+            return np.array([not piece.startswith(CONTINUATION) for piece in self.pieces])
+        return np.array([piece.startswith(WORD_START) for piece in self.pieces]) | ~self.is_ordinary
+
+    @cached_property
+    def han_characters(self) -> np.ndarray:
+        """By id: the code point of a piece that is one Han character, else 0."""
+        han = re.compile(f"{WORD_START}?[{_HAN}]")
+        return np.array([ord(piece[-1]) if han.fullmatch(piece) else 0 for piece in self.pieces], np.uint32)
 
     @property
     def dtype(self) -> type[np.unsignedinteger]:
         return np.uint16 if len(self) <= 1 << 16 else np.uint32
 
-    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def spaced(self, words: pa.Array) -> pa.Array:
+        """Does cheaply a part of what the tokenizer would do, so that "Word," and "word." share their "word"."""
+        apart = "!-/:-@\\[-`{-~" + _HAN * self.normalization["tokenize_chinese_chars"]
+        words = pc.ascii_lower(words) if self.normalization["do_lower_case"] else words
+        return pc.replace_substring_regex(words, f"[{apart}]", r" \0 ")
+
+    def _encode_each(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        rows: list[list[int]] = []
+        for start in range(0, len(texts), 1 << 12):  # an Encoding is far larger than its ids
+            part = texts[start : start + (1 << 12)].to_pylist()
+            rows += (encoding.ids for encoding in self.backend.encode_batch_fast(part, add_special_tokens=False))
+        return np.fromiter(itertools.chain.from_iterable(rows), self.dtype), np.fromiter(map(len, rows), np.int64)
+
+    def _encode_words(self, words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """A call costs more than a word, so plain words go in long lines, whose ids show where each word starts."""
+        is_plain = pc.ascii_is_alnum(words).to_numpy(zero_copy_only=False)
+        plain = words.filter(is_plain).to_pylist()
+        ids, _ = self._encode_each(
+            pa.array([" ".join(plain[at : at + 256]) for at in range(0, len(plain), 256)], words.type)
+        )
+        starts = np.flatnonzero(self.starts_word[ids])
+        if len(starts) != len(plain):  # an unknown letter within a word, under BPE or Unigram
+            return self._encode_each(words)
+        other_ids, other_lengths = self._encode_each(words.filter(~is_plain))
+        lengths = np.append(np.diff(starts, append=len(ids)), other_lengths)
+        places = np.where(is_plain, np.cumsum(is_plain), len(plain) + np.cumsum(~is_plain)) - 1
+        return take_ranges(np.append(ids, other_ids), offsets_of(lengths)[places], lengths[places]), lengths[places]
+
+    def encode(self, texts: Sequence[str] | pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """All the texts' ids end to end, with no [CLS] or [SEP], and each text's length.
 
-        No piece spans a space, so each distinct word is tokenized only once.
+        No piece spans a space or a punctuation mark, so each distinct word is tokenized only once.
         """
-        words = pc.split_pattern(pa.array(texts, pa.large_string()), " ")
-        coded = words.values.dictionary_encode()
-        encodings = self.backend.encode_batch_fast(coded.dictionary.to_pylist(), add_special_tokens=False)
-        distinct = [encoding.ids for encoding in encodings]
-        distinct_ids = np.fromiter(itertools.chain.from_iterable(distinct), self.dtype)
-        distinct_lengths = np.fromiter(map(len, distinct), np.int64)
-        which = coded.indices.to_numpy()
-        lengths = distinct_lengths[which]
-        ids = distinct_ids[ranges(offsets_of(distinct_lengths)[which], lengths)]
-        return ids, np.diff(offsets_of(lengths)[words.offsets.to_numpy()])
+        array = texts if isinstance(texts, pa.Array) else pa.array(texts, pa.large_string())
+        if not all(token.special for token in self.backend.get_added_tokens_decoder().values()):
+            return self._encode_each(array)  # but an added token may
+        words = Words(array)
+        parts = Words(self.spaced(words.distinct))
+        return words.spread(*parts.spread(*self._encode_words(parts.distinct)))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return " ".join(self.pieces[index] for index in ids).replace(f" {CONTINUATION}", "")
+        spelt = ((self.pieces[index], self.starts_word[index]) for index in ids)
+        if self.is_wordpiece:
+            return "".join(
+                f" {piece}" if starts else piece.removeprefix(CONTINUATION) for piece, starts in spelt
+            ).strip()
+        return "".join(" " * int(starts) + piece.removeprefix(WORD_START) for piece, starts in spelt).strip()
 
     def save(self, folder: Path, longest: int | None = None) -> None:
         """Writes the files that `transformers.AutoTokenizer` reads."""
         folder.mkdir(parents=True, exist_ok=True)
         config: dict[str, Any] = {"tokenizer_class": "BertTokenizer", **self.normalization}
+        if self.is_wordpiece:
+            write_text(folder / "vocab.txt", "".join(f"{piece}\n" for piece in self.pieces))
+        else:
+            inputs = ["input_ids", "token_type_ids", "attention_mask"]
+            config |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
         config |= {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}
         if longest:
             config["model_max_length"] = longest
-        write_text(folder / "vocab.txt", "".join(f"{piece}\n" for piece in self.pieces))
         write_text(folder / "tokenizer.json", self.backend.to_str())
         write_json(folder / "tokenizer_config.json", config)
 
@@ -126,12 +205,12 @@ def _from_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     except Exception as error:  # the library raises nothing more specific
         raise UserError(f"{path}: not a tokenizer ({error}). Restore the file from its source.") from None
     if not (
-        isinstance(backend.model, models.WordPiece)
-        and backend.model.continuing_subword_prefix == CONTINUATION
+        (not isinstance(backend.model, models.WordPiece) or backend.model.continuing_subword_prefix == CONTINUATION)
         and isinstance(backend.normalizer, normalizers.BertNormalizer)
-        and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+        and backend.pre_tokenizer is not None
+        and backend.pre_tokenizer.__getstate__() == _pre_tokenizer(backend.model).__getstate__()
     ):
-        raise UserError(f"{path}: not BERT's kind of tokenizer (WordPiece). Make one with `bertforge vocab`.")
+        raise UserError(f"{path}: not BERT's kind of tokenizer. Make one with `bertforge vocab`.")
     return backend
 
 
@@ -140,7 +219,7 @@ def _from_vocab_txt(path: Path, added_tokens: Path | None) -> tokenizers.Tokeniz
     while pieces and not pieces[-1]:
         pieces.pop()
     has_capitals = any(piece != piece.lower() and not re.fullmatch(r"\[.+\]|<.+>", piece) for piece in pieces)
-    backend = wordpiece(pieces, lowercase=not has_capitals)
+    backend = assemble(wordpiece(pieces), lowercase=not has_capitals)
     if added_tokens:
         ids = read_json(added_tokens)
         backend.add_tokens(sorted(ids, key=ids.__getitem__))

@@ -1,59 +1,86 @@
-"""`bertforge vocab`: Beam workers sample the corpus, then `tokenizers` trains on the sample."""
+"""`bertforge vocab`: Beam workers count the words of a sample, from which a vocabulary is trained or extended."""
 
 import logging
 import tempfile
-import zlib
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from bertforge.files import outputs
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
-from bertforge.files.processes import usable_cores
-from bertforge.files.text import is_compressed
-from bertforge.preprocessing import corpus
-from bertforge.preprocessing.beam_stage import run_stage
+from bertforge.files.text import read_lines
+from bertforge.preprocessing import runners, vocabulary, word_counts
+from bertforge.preprocessing.beam_stage import Stages
+from bertforge.preprocessing.corpus import find_corpus
+from bertforge.preprocessing.corpus_report import passed_over
 from bertforge.preprocessing.settings import VocabSettings
-from bertforge.preprocessing.tokenizer import load_tokenizer
-from bertforge.preprocessing.vocabulary import train_wordpiece
+from bertforge.preprocessing.tally import Tally
+from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, assemble, load_tokenizer, wordpiece
+from bertforge.preprocessing.work_items import Division
 
 log = logging.getLogger(__name__)
 
-_USUAL_COMPRESSION = 3
+
+def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> dict[str, int]:
+    """`tokenizer` gives the normalization. Each source counts by its weight, whatever its size."""
+    runners.check_runner(settings)
+    corpus = find_corpus(settings)
+    sizes = [corpus.text_size(source) for source in range(len(corpus.source_names))]
+    sample = min(settings.sample_mb * 1e6, sum(sizes))
+    wanted = [
+        sample * (corpus.weights[at] / size if corpus.weights else 1 / sum(sizes)) for at, size in enumerate(sizes)
+    ]
+    shares = [round(share, 9) for share in wanted]
+
+    parent = (
+        Path(settings.scratch).expanduser() if settings.scratch else Path(settings.out).expanduser().resolve().parent
+    )
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".vocab-", dir=parent.absolute()) as folder:
+        division = Division(corpus, runners.worker_count(settings), Path(folder))
+        work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares)
+        with runners.open_runner(settings, Path(folder)) as runner:
+            counted = Stages(runner, Path(folder)).run_waves("count", work, division.waves, corpus.size)
+        tally = Tally.sum(tally for _, _, tally in counted)
+        log.info("\n".join([*passed_over(corpus), *tally.lines()]))
+        for fault in tally.faults:
+            log.warning("skipped: %s", fault)
+        words = word_counts.commonest_words([(path, max(shares[source], 1)) for path, source, _ in counted])
+    if not words:
+        raise corpus.no_text_error()
+    return words
 
 
-@dataclass
-class _Sample:
-    path: Path
-    characters: Counter[str]
-    kinds: Counter[str]
+def _trained(settings: VocabSettings) -> Tokenizer:
+    if settings.words:
+        raise UserError("words= adds to a vocabulary. Name that with extend=.")
+    blank = assemble(wordpiece(list(SPECIAL_TOKENS.values())), settings.lowercase, settings.strip_accents)
+    words = _count_words(settings, Tokenizer(blank))
+    log.info(f"training {settings.kind} on {sum(words.values()):,} words, {len(words):,} of them distinct")
+    tokenizer = vocabulary.train(words, settings)
+    if len(tokenizer) < settings.size:
+        log.warning("the corpus gives only %d pieces, not size=%d", len(tokenizer), settings.size)
+    return tokenizer
 
 
-def _sample(spans: list[corpus.Span], settings: VocabSettings, share: float, scratch: Path) -> _Sample:
-    sample = _Sample(scratch / f"sample-{spans[0].file_index}-{spans[0].start}.txt", Counter(), Counter())
-    with sample.path.open("wb") as file:
-        for span in spans:
-            for document in corpus.read_span(span, settings, sample.kinds):
-                text = "\n".join([*document, ""]).encode()
-                if zlib.crc32(text) < share * 2**32:  # by content, so that workers do not matter
-                    file.write(text)
-    with sample.path.open(encoding="utf-8") as written:
-        while block := written.read(1 << 22):
-            counts = np.bincount(np.frombuffer(block.encode("utf-32-le"), np.uint32))
-            sample.characters.update({chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
-    return sample
-
-
-def _texts(samples: list[_Sample]) -> Iterator[list[str]]:
-    for sample in samples:
-        with sample.path.open(encoding="utf-8") as file:
-            while lines := file.readlines(1 << 20):
-                yield lines
+def _extended(settings: VocabSettings, name: str) -> Tokenizer:
+    base, usual = load_tokenizer(ModelSource(name, "extend")), VocabSettings()
+    if not base.is_wordpiece:
+        raise UserError(f"extend={name} is not WordPiece, the only kind that can be extended. Train a new one.")
+    for setting in ("size", "kind", "lowercase", "strip_accents"):
+        if getattr(settings, setting) != getattr(usual, setting):
+            raise UserError(f"{setting} comes from extend={name}. Leave it out; new_words sets how many are added.")
+    if settings.words and (settings.input or settings.sources):
+        raise UserError("both words= and a corpus are given. Give one: the words, or a corpus to find them in.")
+    if settings.words:
+        words = [
+            word for line in read_lines(Path(settings.words).expanduser()) for word in word_counts.words_of(line, base)
+        ]
+    else:
+        words = vocabulary.worst_spelt(_count_words(settings, base), base, settings.new_words)
+    tokenizer = vocabulary.extend(base, words)
+    log.info("added %d words, such as %s", len(tokenizer) - len(base), ", ".join(tokenizer.pieces[len(base) :][:10]))
+    return tokenizer
 
 
 def run(settings: VocabSettings) -> None:
@@ -61,23 +88,7 @@ def run(settings: VocabSettings) -> None:
     finished = (out / "tokenizer_config.json").is_file()
     if not finished:
         outputs.require_empty(out)
-    files = corpus.find_files(settings)
-    text_bytes = sum(file.stat().st_size * (_USUAL_COMPRESSION if is_compressed(file) else 1) for file in files)
-    workers = settings.workers or usable_cores()
-
-    out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".vocab-", dir=out.resolve().parent) as folder:
-        work = partial(_sample, settings=settings, share=settings.sample_mb * 1e6 / text_bytes, scratch=Path(folder))
-        samples = run_stage("sample", work, corpus.divide(files, workers), workers, Path(folder))
-        corpus.report_kinds(sum((sample.kinds for sample in samples), Counter()))
-        characters = sum((sample.characters for sample in samples), Counter())
-        if not characters:
-            raise corpus.no_text_error(settings)
-        log.info("training WordPiece on %s characters", f"{characters.total():,}")
-        tokenizer = train_wordpiece(_texts(samples), characters, settings.size, settings.lowercase)
-
-    if len(tokenizer) < settings.size:
-        log.warning("the corpus gives only %d pieces, not size=%d", len(tokenizer), settings.size)
+    tokenizer = _extended(settings, settings.extend) if settings.extend else _trained(settings)
     if not finished:
         with outputs.new_folder(out) as temporary:
             tokenizer.save(temporary)

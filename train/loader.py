@@ -1,7 +1,7 @@
 """From shard rows to this rank's micro-batches. A step's rows are read while the step before it computes."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ from bertforge.preprocessing.ragged import from_arrow, offsets_of
 from bertforge.preprocessing.shards import Split
 from bertforge.train.order import share_out
 from bertforge.train.ranks import Ranks
+
+Edit = Callable[[pa.Table, np.ndarray], pa.Table]  # takes rows and their places in the batch
 
 
 @dataclass(frozen=True)
@@ -52,20 +54,28 @@ def to_micro_batch(rows: pa.Table, device: torch.device) -> MicroBatch:
     )
 
 
-def read_share(split: Split, rows: np.ndarray, ranks: Ranks, most_tokens: int) -> Share:
+def read_share(split: Split, rows: np.ndarray, ranks: Ranks, most_tokens: int, edit: Edit | None = None) -> Share:
     lengths = split.lengths(rows)
     cuts = share_out(lengths, ranks.size, most_tokens)[ranks.rank]
     table = split.take(rows[cuts[0] : cuts[-1]])
+    if edit:
+        table = edit(table, np.arange(cuts[0], cuts[-1]))
     parts = [table[start:stop] for start, stop in itertools.pairwise(cuts - cuts[0])]
     pairs = np.count_nonzero(table["next_sentence_label"].to_numpy() != NO_PAIR)
     return Share(parts, len(from_arrow(table["masked_ids"])[0]), int(pairs), lengths)
 
 
-def read_shares(split: Split, batches: Iterable[np.ndarray], ranks: Ranks, most_tokens: int) -> Iterator[Share]:
+def read_shares(
+    split: Split,
+    batches: Iterable[np.ndarray],
+    ranks: Ranks,
+    most_tokens: int,
+    edits: Iterable[Edit | None] | None = None,
+) -> Iterator[Share]:
     with ThreadPoolExecutor(1) as reader:
         pending = None
-        for rows in batches:
-            ready, pending = pending, reader.submit(read_share, split, rows, ranks, most_tokens)
+        for rows, edit in zip(batches, edits or itertools.repeat(None), strict=False):
+            ready, pending = pending, reader.submit(read_share, split, rows, ranks, most_tokens, edit)
             if ready:
                 yield ready.result()
         if pending:

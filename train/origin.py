@@ -35,6 +35,8 @@ class Origin:
     def new_ids(self, tokenizer: Tokenizer) -> list[int] | None:
         """The pieces that `tokenizer` appends or puts in unused places; None if it differs in any other way."""
         old, new = self.tokenizer, tokenizer
+        if not (old.is_wordpiece and new.is_wordpiece):
+            return [] if new.fingerprint == old.fingerprint else None
         if new.normalization != old.normalization or len(new) < len(old):
             return None
         changed = [index for index, piece in enumerate(old.pieces) if new.pieces[index] != piece]

@@ -15,9 +15,12 @@ from bertforge.files.keys import differences
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
 from bertforge.preprocessing.draws import draw
+from bertforge.preprocessing.masks import Masking
 from bertforge.preprocessing.shards import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
 from bertforge.train import checkpoints
+from bertforge.train.fresh_masks import with_fresh_masks
+from bertforge.train.loader import Edit
 from bertforge.train.order import rows_at
 from bertforge.train.origin import Origin
 from bertforge.train.settings import PretrainSettings
@@ -37,6 +40,7 @@ class Phase:
     warmup: float
     decay_power: float
     seed: int
+    masking: Masking | None  # None keeps the shards' own masks
 
     @property
     def last_step(self) -> int:
@@ -45,6 +49,12 @@ class Phase:
     def rows_from(self, place: int) -> np.ndarray:
         """The batch that follows `place` rows taken, as numbers of training rows."""
         return rows_at(len(self.shards.train), int(draw(self.seed, self.shards.seq_len)[0]), place, self.batch_size)
+
+    def edit_at(self, place: int) -> Edit | None:
+        if not (masking := self.masking):
+            return None
+        seed, tokenizer = draw(self.seed, self.shards.seq_len), self.shards.tokenizer
+        return lambda rows, places: with_fresh_masks(rows, draw(seed, place + places), masking, tokenizer)
 
     def describe(self) -> str:
         epochs = self.steps * self.batch_size / len(self.shards.train)
@@ -93,6 +103,8 @@ class Plan:
         identity |= {f"model.{name}": getattr(self.config, name) for name in (*_SIZES, "dropout")}
         identity |= {f"optimizer.{name}": value for name, value in dataclasses.asdict(settings.optimizer).items()}
         identity |= {name: getattr(self.phases[0], name) for name in ("steps", "batch_size", "warmup")}
+        if masking := self.phases[0].masking:
+            identity |= {"fresh_masks": True, "masking": masking.unit, "mask_rate": masking.rate}
         for phase in self.phases[1:]:
             identity |= {f"phase2.{name}": getattr(phase, name) for name in ("steps", "batch_size", "lr", "warmup")}
         return identity
@@ -128,7 +140,12 @@ def _phases(settings: PretrainSettings) -> list[Phase]:
     first, *others = open_shard_sets(settings.data)
     if len(others) > 1:
         raise UserError(f"data={settings.data} holds {len(others) + 1} lengths, and a run takes one or two. Name one.")
-    second, shared = settings.phase2, (settings.decay_power, settings.seed)
+    masking = None
+    if settings.fresh_masks or settings.masking or settings.mask_rate:
+        masking = Masking(
+            settings.masking or first.settings["masking"], settings.mask_rate or first.settings["mask_rate"]
+        )
+    second, shared = settings.phase2, (settings.decay_power, settings.seed, masking)
     steps = _length(settings.steps, settings.epochs, settings.batch_size, first, "")
     phases = [Phase(first, 0, steps, settings.batch_size, settings.optimizer.lr, settings.warmup, *shared)]
     if others and (more := _length(second.steps, second.epochs, second.batch_size, others[0], "phase2.")):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from bertforge.files.keys import REQUIRED, key
+from bertforge.preprocessing.settings import MASKINGS
 
 
 @dataclass
@@ -90,6 +91,9 @@ class PretrainSettings(MachineSettings):
     warmup: float = key(REQUIRED, "share of the steps over which the learning rate rises", least=0, most=1)
     decay_power: float = key(1.0, "the rate then is lr * (1 - progress) ** decay_power", least=0)
     clip_norm: float = key(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
+    fresh_masks: bool = key(False, "draw new masks each time a row is used, instead of taking the shards' own")
+    masking: str | None = key(None, "fresh masks of this kind; null is the shards'", choices=MASKINGS)
+    mask_rate: float | None = key(None, "fresh masks at this rate; null is the shards'", least=0.001, most=1)
     phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
     seed: int = key(0, "fixes the initial weights, the order of rows and dropout", least=0, most=2**63 - 1)
     zero: int = key(1, "ZeRO stage", choices=(1, 2, 3))

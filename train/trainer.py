@@ -128,9 +128,8 @@ class Trainer:
             progress.place, progress.place + (phase.last_step - progress.step) * phase.batch_size, phase.batch_size
         )
         speed = SpeedMeter(self._plan.config, self._ranks.size * self._learner.resolved["peak_tflops"] * 1e12)
-        for share in speed.timed(
-            read_shares(shards.train, map(phase.rows_from, places), self._ranks, self._most_tokens[phase])
-        ):
+        batches, edits = map(phase.rows_from, places), map(phase.edit_at, places)
+        for share in speed.timed(read_shares(shards.train, batches, self._ranks, self._most_tokens[phase], edits)):
             self._step(phase, share, speed)
             self._validate_save_or_stop(phase)
 

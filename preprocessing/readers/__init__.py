@@ -1,1 +1,1 @@
-"""Corpus formats, one a file. A reader turns a text file into documents, and a document is a list of paragraphs."""
+"""Corpus formats, one a file. A file is cut into sections in one cheap pass, and any worker parses a section."""

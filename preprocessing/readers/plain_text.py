@@ -6,9 +6,11 @@ import statistics
 from collections.abc import Iterator
 
 from bertforge.files.text import TextFile
-from bertforge.preprocessing.readers.documents import LONGEST_PARAGRAPH, Document, bounded_lines, cut_documents
+from bertforge.preprocessing.readers import gutenberg
+from bertforge.preprocessing.readers.documents import LONGEST_PARAGRAPH, Document, cut_documents
+from bertforge.preprocessing.readers.sections import SAMPLE_CHARACTERS, Layout, ReadOptions, Section, cut_text
 
-SAMPLE_CHARACTERS = 1 << 17
+_BLANK_LINE = r"\n[^\S\n]{0,150}\n"
 _BOOK_DOCUMENT = 16_000  # characters, about a chapter
 _SENTENCE_END = re.compile(r"[.!?:。！？…][\"'”’»)\]」]*$")
 _INNER_SENTENCE_END = re.compile(r"\w\w[.!?][\"'”’»)]? +[^\sa-z]|[。！？][^”」]")
@@ -33,9 +35,11 @@ def _lines_of(sample: str) -> list[str]:
 
 def detect_layout(sample: str) -> str:
     lines = _lines_of(sample)
-    if _is_hard_wrapped(lines):
+    if gutenberg.START.search(sample) or _is_hard_wrapped(lines):
         return "book"
     filled = [line for line in lines if line]
+    if len(re.findall(r"(?m)^(\t|  |\u3000)", sample)) > 0.8 * len(filled) > 8:
+        return "book"  # its paragraphs are indented
     # Blank lines part documents, unless they are so rare that they must be strays among many long lines.
     several_sentences = bool(filled) and statistics.mean(bool(_INNER_SENTENCE_END.search(x)) for x in filled) > 0.5
     if "" in lines and not (several_sentences and len(filled) > 200 * lines.count("")):
@@ -43,20 +47,28 @@ def detect_layout(sample: str) -> str:
     return "lines" if several_sentences else "book"
 
 
-def read_blocks(file: TextFile) -> Iterator[Document]:
+def cut_blocks(file: TextFile, options: ReadOptions) -> Iterator[Section]:
+    return cut_text(file, Layout(file.path, "blocks", file.encoding), _BLANK_LINE, whole_records=False)
+
+
+def parse_blocks(section: Section) -> Iterator[Document]:
     """A blank line ends a document; every other line is a sentence or a paragraph."""
-    for filled, block in itertools.groupby((line for _, line in bounded_lines(file)), key=bool):
+    for filled, block in itertools.groupby(_lines_of(section.text), key=bool):
         if filled:
             yield from cut_documents(block)
 
 
-def read_lines(file: TextFile) -> Iterator[Document]:
+def cut_lines(file: TextFile, options: ReadOptions) -> Iterator[Section]:
+    return cut_text(file, Layout(file.path, "lines", file.encoding), "\n", whole_records=False)
+
+
+def parse_lines(section: Section) -> Iterator[Document]:
     """One document a line."""
-    for _, parts in itertools.groupby(bounded_lines(file), key=lambda numbered: numbered[0]):
-        yield from cut_documents(part for _, part in parts)
+    for line in filter(None, _lines_of(section.text)):
+        yield from cut_documents([line])
 
 
-def _unwrap(lines: Iterator[str]) -> Iterator[str]:
+def _unwrap(lines: list[str]) -> Iterator[str]:
     paragraph = ""
     for line in lines:
         paragraph = f"{paragraph} {line}"
@@ -67,9 +79,23 @@ def _unwrap(lines: Iterator[str]) -> Iterator[str]:
     yield paragraph
 
 
-def read_book(file: TextFile) -> Iterator[Document]:
+def cut_book(file: TextFile, options: ReadOptions) -> Iterator[Section]:
+    sample = file.head(SAMPLE_CHARACTERS)
+    without_licence = gutenberg.BookFilter() if gutenberg.START.search(sample) else None
+    is_wrapped = bool(without_licence) or _is_hard_wrapped(_lines_of(sample))
+    layout = Layout(file.path, "book", file.encoding, details=is_wrapped)
+    for section in cut_text(file, layout, _BLANK_LINE, whole_records=False):
+        if without_licence:
+            size, section.text = len(section.text), without_licence(section.text)
+            section.dropped[gutenberg.DROPPED] += max(size - len(section.text), 0)
+        yield section
+
+
+def book_documents(text: str, is_wrapped: bool) -> Iterator[Document]:
     """One running text, cut at paragraphs into documents. Hard-wrapped lines are joined."""
-    lines: Iterator[str] = (line for _, line in bounded_lines(file))
-    if _is_hard_wrapped(_lines_of(file.head(SAMPLE_CHARACTERS))):
-        lines = _unwrap(lines)
-    return cut_documents(lines, _BOOK_DOCUMENT)
+    lines = _lines_of(text)
+    return filter(None, cut_documents(_unwrap(lines) if is_wrapped else lines, _BOOK_DOCUMENT))
+
+
+def parse_book(section: Section) -> Iterator[Document]:
+    return book_documents(section.text, section.layout.details)

@@ -1,20 +1,23 @@
 import gzip
 import json
 import random
+import shutil
 import subprocess
 import time
 from collections import Counter
+from unittest import mock
 
 import psutil
 import pytest
 
 from bertforge.files.errors import UserError
-from bertforge.preprocessing import corpus as corpus_files
-from bertforge.preprocessing import shard_job, shuffle, tokenizing
-from bertforge.preprocessing.settings import PreprocessSettings
+from bertforge.preprocessing import scatter, shard_job, work_items
+from bertforge.preprocessing.readers import sections
+from bertforge.preprocessing.settings import PreprocessSettings, SourceSettings
 from support.commands import BERTFORGE, bertforge, contents, environment, error_of, read_rows
 
 WORDS = 30_000
+LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1"}
 FIRST_WORD, STOP, SUFFIX = 7, 5, 6
 
 
@@ -42,8 +45,8 @@ def write_numbered(path, rng, documents):
 
 
 def preprocess(source, out, tokenizer, **changes):
-    settings = {"seq_len": [24], "dupe_factor": 1, "workers": 1, "validation_share": 0} | changes
-    shard_job.run(PreprocessSettings([str(source)], str(out), tokenizer=str(tokenizer), **settings))
+    settings = {"seq_len": [24], "dupe_factor": 1, "workers": 1, "validation_share": 0, "language": "en"} | changes
+    shard_job.run(PreprocessSettings([str(source)] if source else [], str(out), tokenizer=str(tokenizer), **settings))
     return out
 
 
@@ -66,7 +69,7 @@ def consecutive(numbers):
 @pytest.mark.parametrize("pairs", ["nsp", "sop", "none"])
 @pytest.mark.parametrize("seed", range(3))
 def test_labels_are_true_and_each_word_is_used_once(pairs, seed, numbered, tmp_path, monkeypatch):
-    monkeypatch.setattr(shuffle, "BUCKET_TOKENS", 20_000)
+    monkeypatch.setattr(scatter, "BUCKET_TOKENS", 20_000)
     rng = random.Random(seed)
     owners = write_numbered(tmp_path / "text", rng, [rng.randrange(1, 30) for _ in range(100)])
     seq_len = [12, 24, 70][seed]
@@ -106,17 +109,63 @@ def test_each_pass_has_fresh_pairs_and_masks(numbered, tmp_path):
 
 
 def test_the_bytes_depend_on_the_text_and_seed_and_on_nothing_else(corpus, vocab, tmp_path, monkeypatch):
-    monkeypatch.setattr(shuffle, "BUCKET_TOKENS", 50_000)
+    monkeypatch.setattr(scatter, "BUCKET_TOKENS", 50_000)
     expected = contents(preprocess(corpus, tmp_path / "plain", vocab, validation_share=0.05))
     assert str(tmp_path.parent).encode() not in expected["manifest.json"]
     reseeded = contents(preprocess(corpus, tmp_path / "reseeded", vocab, validation_share=0.05, seed=1))
     assert all(expected[name] != reseeded[name] for name in expected if name.endswith(".arrow"))
 
     (tmp_path / "windows.gz").write_bytes(gzip.compress(corpus.read_text().replace("\n", "\r\n").encode("utf-16")))
-    assert contents(preprocess(tmp_path / "windows.gz", tmp_path / "saved", vocab, validation_share=0.05)) == expected
-    monkeypatch.setattr(corpus_files, "_LARGEST_ITEM", 90_000)
-    monkeypatch.setattr(tokenizing, "_BLOCK_CHARACTERS", 20_000)
-    assert contents(preprocess(corpus, tmp_path / "divided", vocab, validation_share=0.05, workers=2)) == expected
+    monkeypatch.setattr(sections, "SECTION_CHARACTERS", 10_000)
+    monkeypatch.setattr(work_items, "LARGEST_ITEM", 20_000)  # so that it takes several waves
+    monkeypatch.setattr(scatter, "_FEWEST_ITEM_TOKENS", 1000)
+    monkeypatch.setattr(scatter, "_MOST_ITEM_TOKENS", 30_000)
+    saved = contents(preprocess(tmp_path / "windows.gz", tmp_path / "saved", vocab, validation_share=0.05))
+    assert b"encoding=utf-16" in saved["report.txt"] and saved | {"report.txt": expected["report.txt"]} == expected
+    for name, how in {"two": {"workers": 2}, "other": {"runner": "BundleBasedDirectRunner"}}.items():
+        monkeypatch.setattr(work_items, "LARGEST_ITEM", 90_000)
+        assert contents(preprocess(corpus, tmp_path / name, vocab, validation_share=0.05, **how)) == expected
+
+
+@pytest.mark.parametrize("weights", [(1, 1), (1, 9), (19, 1)])
+def test_weights_are_the_sources_shares_of_the_tokens(weights, numbered, tmp_path):
+    owners = write_numbered(tmp_path / "text", random.Random(0), [15] * 100)
+    lines = (tmp_path / "text").read_text().splitlines(keepends=True)
+    sources = {}
+    for name, own, weight in (("a", lines[:80], weights[0]), ("b", lines[80:], weights[1])):
+        (tmp_path / name).write_text("".join(own))
+        sources[name] = SourceSettings([str(tmp_path / name)], weight)
+    rows = read_rows(preprocess(None, tmp_path / "out", numbered, sources=sources, dupe_factor=10)).to_pylist()
+    used = Counter(word for row in rows for part in segments(row) for word in words(part))
+    share = sum(count for word, count in used.items() if owners[word] < 80) / used.total()
+    assert share == pytest.approx(weights[0] / sum(weights), abs=0.015)
+    assert used.total() == pytest.approx(10 * len(owners), rel=0.02) and len(used) > 0.9 * len(owners)
+    assert sum(row["doc_a"] >> 40 != row["doc_b"] >> 40 for row in rows) < 0.01 * len(rows)
+
+
+def test_the_report_counts_what_was_left_out_and_warns(vocab, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/README").write_text("About this corpus.")
+    (tmp_path / "in/blob").write_bytes(bytes(range(256)))
+    texts = [f"Съешь же ещё этих мягких булок, и выпей {n} чашек чаю." for n in range(30)] + [
+        "a b\nAll rights kept"
+    ] * 6
+    (tmp_path / "in/text").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts) + "{oops\n")
+    out = preprocess(tmp_path / "in", tmp_path / "out", vocab, skip_bad=True, language="auto")
+    for part in (
+        *("README files: README", "1 broken records", "1 damaged or unreadable files", "language=ru"),
+        *("5 dropped as duplicates", '17% of the documents: "All rights kept"', "tokens are [UNK]"),
+        *("strips accents", "83% of the documents are one sentence"),
+    ):
+        assert part in (out / "report.txt").read_text()
+
+
+def test_a_disk_that_is_too_small_is_refused_before_any_work(corpus, vocab, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 100_000))
+    with pytest.raises(UserError, match=r"needs about 0.00\d+ GB more at out=.*, which has 0.0001 GB free"):
+        preprocess(corpus, tmp_path, vocab)
+    assert not list(tmp_path.rglob("tokens-*"))
+    assert (preprocess(corpus, tmp_path, vocab, check_disk=False) / "manifest.json").exists()
 
 
 def test_duplicates_are_dropped_unless_kept_on_purpose(vocab, tmp_path):
@@ -124,6 +173,12 @@ def test_duplicates_are_dropped_unless_kept_on_purpose(vocab, tmp_path):
     for dedup, documents in ((True, {0, 1}), (False, {0, 1, 2})):
         out = preprocess(tmp_path / "text", tmp_path / str(dedup), vocab, dedup=dedup)
         assert set(read_rows(out)["doc_a"].to_pylist()) == documents
+    (tmp_path / "text").write_text("".join(f"text number {n % 40} here\n\n" for n in range(120)))
+    out = preprocess(tmp_path / "text", tmp_path / "kept", vocab, dedup=False, validation_share=0.21)
+    train, held_out = (
+        {n % 40 for n in read_rows(out, split)["doc_a"].to_pylist()} for split in ("train", "validation")
+    )
+    assert len(held_out) > 5 and not train & held_out
 
 
 def test_finished_shards_are_never_overwritten(corpus, vocab, numbered, tmp_path):
@@ -170,26 +225,47 @@ def test_a_bad_corpus_gets_one_error_and_leaves_nothing(content, message, vocab,
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_a_killed_worker_ends_the_job_with_one_error(corpus, vocab, tmp_path):
-    (tmp_path / "text").write_text(corpus.read_text() * 100)
-    command = [
-        *BERTFORGE,
-        "preprocess",
-        f"input={tmp_path}/text",
-        f"tokenizer={vocab}",
-        f"out={tmp_path}/out",
-        "workers=2",
-    ]
-    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while not list(tmp_path.glob("out/.partial/tokens-*")):
-                assert process.poll() is None
-                time.sleep(0.02)
-            psutil.Process(process.pid).children()[0].kill()
-            stderr = process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    assert process.returncode == 1 and "error: a worker died" in stderr and "Traceback" not in stderr
+def test_a_job_goes_on_after_each_kill_and_ends_with_the_same_bytes(corpus, vocab, tmp_path):
+    (tmp_path / "text").write_bytes(gzip.compress(corpus.read_bytes() * 30, 1))
+    job = ["preprocess", f"input={tmp_path}/text", f"tokenizer={vocab}", "dedup=false", "language=en"]
+    bertforge(*job, f"out={tmp_path}/unbroken", "workers=1")
+    job += [f"out={tmp_path}/out", f"scratch={tmp_path}/scratch"]
+    for stage, victim in (("tokenize", "worker"), ("gather", "job")):
+        with subprocess.Popen([*BERTFORGE, *job, "workers=2"], env=environment(), stderr=subprocess.PIPE) as process:
+            try:
+                while not any(path.stat().st_size for path in tmp_path.glob(f"scratch/*/{stage}/*.journal")):
+                    assert process.poll() is None
+                    time.sleep(0.02)
+                own = psutil.Process(process.pid)
+                assert {one.laddr.ip for one in own.net_connections() if one.status == "LISTEN"} <= LOOPBACK
+                (own if victim == "job" else own.children()[0]).kill()
+                stderr = process.communicate(timeout=60)[1].decode()
+            finally:
+                process.kill()
+        assert ("error: a worker died" if victim == "worker" else "tokenize: resuming after") in stderr
+        assert process.returncode and "Traceback" not in stderr
+    assert "gather: resuming after" in bertforge(*job, "workers=1").stderr
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken") and not list(tmp_path.glob("scratch/*"))
+
+
+def test_a_changed_corpus_does_not_resume_from_the_old_ones_files(corpus, vocab, tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("the first one\n\nthe second one\n")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shard_job, "_write_shards", mock.Mock(side_effect=KeyboardInterrupt))
+        preprocess(tmp_path / "text", tmp_path / "out", vocab)
+    shutil.copy(corpus, tmp_path / "text")
+    assert contents(preprocess(tmp_path / "text", tmp_path / "out", vocab)) == contents(
+        preprocess(corpus, tmp_path / "new", vocab)
+    )
+
+
+def test_hugging_face_datasets_loads_the_shards(shards, tmp_path):
+    import datasets
+
+    loaded = datasets.load_dataset(str(shards), cache_dir=tmp_path)
+    assert {name: split.to_list() for name, split in loaded.items()} == {
+        name: read_rows(shards, name).to_pylist() for name in ("train", "validation")
+    }
 
 
 def test_inspect_shows_statistics_and_decoded_rows(shards):

@@ -38,7 +38,7 @@ class Cluster:
         return self.outcome(self.start(*arguments, cwd=cwd, **variables), cwd)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     tools = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare")
     if os.geteuid() or not all(shutil.which(tool, path=SYSTEM_PATH) for tool in tools):

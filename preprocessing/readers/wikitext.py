@@ -1,0 +1,33 @@
+"""The WikiText data sets: ` = Title = ` opens an article, and punctuation stands apart."""
+
+import re
+from collections.abc import Iterator
+
+from bertforge.files.text import TextFile
+from bertforge.preprocessing.readers.documents import Document, cut_documents
+from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section, cut_text
+
+_TITLE = r" ?= [^=\n]{1,150} = *\n"
+_HEADING = re.compile(r"(?m)^ ?= .* = *$")
+_JOINER = re.compile(r" ?@([-,.])@ ?")
+_LOOSE_SPACE = re.compile(r" (?=[.,;:!?%)\]](?: |$)|'s\b)|(?<=[(\[]) ", re.MULTILINE)
+
+
+def is_wikitext(sample: str) -> bool:
+    return bool(re.search(r"\w @[-,.]@ \w", sample) or (re.match(_TITLE, sample.lstrip("\n ")) and " . " in sample))
+
+
+def tidy(text: str) -> str:
+    # The word that an <unk> replaced is lost, and the mark itself is no language.
+    return _LOOSE_SPACE.sub("", _JOINER.sub(r"\1", _HEADING.sub("", text)).replace("<unk>", ""))
+
+
+def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
+    return cut_text(file, Layout(file.path, "wikitext", file.encoding), rf"\n(?={_TITLE})", whole_records=False)
+
+
+def parse(section: Section) -> Iterator[Document]:
+    section.dropped["<unk> marks"] += section.text.count("<unk>")
+    for text in re.split(rf"(?m)^{_TITLE}", section.text):
+        if text.strip():
+            yield from cut_documents(tidy(text).split("\n"))
