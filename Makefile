@@ -3,7 +3,8 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 READY := .venv/.ready
 
-.PHONY: install demo test lint kernel-report cpu-speed preprocess-speed gpu-check gpu-wheels
+.PHONY: install demo test lint kernel-report cpu-speed preprocess-speed task-scores embed-memory
+.PHONY: convergence recipe ablation adaptation gpu-check gpu-wheels
 
 install: $(READY)
 
@@ -45,6 +46,16 @@ cpu-speed: $(READY)
 
 preprocess-speed: $(READY)
 	.venv/bin/python -m benchmarks.preprocess_speed "$(CORPUS)" $(ARGS)
+
+task-scores: $(READY)
+	.venv/bin/python -m benchmarks.task_scores "$(TASKS)" $(ARGS)
+
+embed-memory: $(READY)
+	.venv/bin/python -m benchmarks.embed_memory "$(CORPUS)" $(ARGS)
+
+# Each keeps its runs, figures and plot in runs/learning, and goes on from there.
+convergence recipe ablation adaptation: $(READY)
+	.venv/bin/python -m benchmarks.$@ --data "$(or $(DATA),../shared/data)" $(ARGS)
 
 # Uses the Python on PATH if there is no .venv, and installs nothing into it.
 gpu-check: | $(LINKED)

@@ -78,7 +78,7 @@ def main(capability: str, *variants: str) -> None:
         hidden, heads, dtype = variant.split(",")
         for rate in (0.0, 0.1):
             sizes = {"layers": 1, "hidden": int(hidden), "heads": int(heads), "intermediate": 4 * int(hidden)}
-            config = dataclasses.replace(LARGE, **sizes, dropout=rate, attention_dropout=rate)
+            config = dataclasses.replace(LARGE, **sizes, dropout=rate, attention_dropout=rate)  # type: ignore[arg-type]
             with torch.device("meta"):
                 model = BertForPretraining(config, TRITON).to(getattr(torch, dtype))
             counts = []

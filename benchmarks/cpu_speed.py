@@ -18,9 +18,10 @@ from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.train.hardware import keep_freed_memory
-from bertforge.train.loader import read_share, to_micro_batch
+from bertforge.train.loader import to_micro_batch
 from bertforge.train.order import share_out
-from bertforge.train.plan import Plan, make_plan
+from bertforge.train.plan import Plan
+from bertforge.train.pretrain_plan import make_plan
 from bertforge.train.ranks import Ranks
 
 CPU = torch.device("cpu")
@@ -40,19 +41,15 @@ def loader(data: str, steps: int) -> None:
             tokens, spread, seconds = 0, 0.0, 0.0
             for step in range(steps):
                 start = time.process_time()
-                share = read_share(
-                    phase.shards.train,
-                    phase.rows_from(step * phase.batch_size),
-                    Ranks(0, size, 1, CPU),
-                    _MICRO_BATCH_TOKENS,
-                )
+                place, ranks = step * phase.batch_size, Ranks(0, size, 1, CPU)
+                share = phase.objective.read_share(place, phase.batch_size, 0, ranks, _MICRO_BATCH_TOKENS)
                 tokens += sum(len(to_micro_batch(rows, CPU).batch.ids) for rows in share.parts)
                 seconds += time.process_time() - start
                 cuts = share_out(share.all_lengths, size, _MICRO_BATCH_TOKENS)
                 by_rank = np.diff(offsets_of(share.all_lengths)[cuts]).sum(1)
                 spread = max(spread, by_rank.max() / by_rank.min() - 1)
             print(
-                f"loader, length {phase.shards.seq_len}, batch {phase.batch_size}, one of {size} ranks: "
+                f"loader, length {phase.objective.seq_len}, batch {phase.batch_size}, one of {size} ranks: "
                 f"{tokens / seconds / 1e6:.1f}M tokens/s; ranks' tokens differ by at most {spread:.2%}"
             )
 
@@ -61,7 +58,8 @@ def _peer_rates(plan: Plan) -> list[float]:
     model, phase = peer_model(plan.config), plan.phases[0]
     optimizer, rates = torch.optim.AdamW(model.parameters(), phase.lr, eps=1e-6, fused=True), []
     for step in range(phase.steps):
-        rows = Rows.from_arrow(phase.shards.train.take(phase.rows_from(step * phase.batch_size)))
+        share = phase.objective.read_share(step * phase.batch_size, phase.batch_size, 0, Ranks(0, 1, 1, CPU), 1 << 30)
+        rows = Rows.from_arrow(share.parts[0])
         inputs = rows.padded(CPU)
         start = time.perf_counter()
         model(**inputs).loss.backward()

@@ -2,18 +2,18 @@
 
 from html import escape
 
-_LEFT, _BAR, _ROW = 210, 380, 20
+_LEFT, _BAR, _ROW = 250, 380, 20
 
 
-def bar_chart(title: str, panels: dict[str, dict[str, float]]) -> str:
-    """A panel of bars for each heading, on its own scale. Ours are the coloured ones."""
+def bar_chart(title: str, panels: dict[str, dict[str, float]], highlighted: str = "bertforge") -> str:
+    """A panel of bars for each heading, on its own scale."""
     parts, y = [f'<text x="10" y="24" font-size="15" font-weight="bold">{escape(title)}</text>'], 30
     for heading, bars in panels.items():
         y += _ROW + 8
         parts.append(f'<text x="10" y="{y}" font-weight="bold">{escape(heading)}</text>')
         for name, value in bars.items():
             y += _ROW
-            width, colour = _BAR * value / max(bars.values()), "#0b6bcb" if name == "bertforge" else "#aab2bd"
+            width, colour = _BAR * value / max(bars.values()), "#0b6bcb" if name == highlighted else "#aab2bd"
             label = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
             parts.append(f'<text x="{_LEFT - 8}" y="{y}" text-anchor="end">{escape(name)}</text>')
             parts.append(f'<rect x="{_LEFT}" y="{y - 12}" width="{width:.1f}" height="15" fill="{colour}"/>')

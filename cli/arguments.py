@@ -11,6 +11,7 @@ from bertforge.files.errors import UserError
 @dataclass
 class Arguments:
     overrides: dict[str, str] = field(default_factory=dict)  # the last value of a key counts
+    words: list[str] = field(default_factory=list)  # those without a key
     help: bool = False
     print_config: bool = False
     config_dir: str | None = None
@@ -38,6 +39,7 @@ def parse_arguments(words: list[str], positional: str | None = None) -> Argument
             arguments.config_dir = value or next(remaining, "")
         elif positional and word[:1] != "-" and (not equals or os.path.exists(word)):
             arguments.overrides[positional] = word
+            arguments.words.append(word)
         elif word.startswith("-") or not equals:
             example = f"{name.lstrip('-').replace('-', '_')}={value or 'VALUE'}" if word[:1] == "-" else "key=value"
             raise UserError(f'cannot read "{word}". Settings are written as {example}; quote a value with spaces.')

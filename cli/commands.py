@@ -4,8 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bertforge.preprocessing.settings import InspectSettings, PreprocessSettings, VocabSettings
-from bertforge.tasks.settings import FillMaskSettings
-from bertforge.train.settings import ExportSettings, MachineSettings, PretrainSettings, SyncSettings
+from bertforge.tasks.settings import EmbedSettings, EvaluateSettings, FillMaskSettings, PredictSettings
+from bertforge.train.settings import (
+    ExportSettings,
+    FinetuneSettings,
+    MachineSettings,
+    PretrainSettings,
+    ReportSettings,
+    SyncSettings,
+)
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,20 @@ COMMANDS = {
         defaults=_pretrain_defaults,
         starts_ranks=True,
     ),
+    "finetune": Command(
+        "train a BERT for a task, and score it",
+        FinetuneSettings,
+        "bertforge.train.finetune",
+        groups=("optimizer",),
+        starts_ranks=True,
+    ),
+    "evaluate": Command("score a fine-tuned model on a labelled file", EvaluateSettings, "bertforge.tasks.evaluate"),
+    "predict": Command("write a fine-tuned model's predictions for a file", PredictSettings, "bertforge.tasks.predict"),
+    "embed": Command("write vectors for texts, words or tokens", EmbedSettings, "bertforge.tasks.embed"),
     "export": Command("turn a checkpoint into a Hugging Face folder", ExportSettings, "bertforge.train.export"),
     "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "bertforge.tasks.fill_mask"),
     "sync": Command("upload a run to W&B", SyncSettings, "bertforge.train.sync", positional="run"),
+    "report": Command("write runs as one HTML page", ReportSettings, "bertforge.train.report", positional="runs"),
     "doctor": Command(
         "check this machine's GPUs, kernels and links", MachineSettings, "bertforge.train.doctor", starts_ranks=True
     ),

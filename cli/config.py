@@ -97,6 +97,8 @@ def compose_settings(name: str, arguments: Arguments) -> Any:
         elif key not in fields:
             hint = suggestion(key, [*fields, *command.groups])
             raise UserError(f"{name} has no key {key}.{hint} `bertforge {name} --help` lists the keys.")
+        elif key == command.positional and fields[key].type == list[str] and arguments.words:
+            texts[key] = arguments.words
         elif fields[key].type in _TEXT_TYPES:
             texts[key] = _as_typed(fields[key], value)
         else:

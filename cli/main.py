@@ -39,7 +39,7 @@ def _report(error: UserError | OSError, rank: int) -> None:
 
 def main() -> int:
     die_with_parent()
-    trains = sys.argv[1:2] == ["pretrain"]
+    trains = sys.argv[1:2] in (["pretrain"], ["finetune"])
     if trains:
         signals.defer_stop_signals()  # before the slow imports below
     else:

@@ -28,6 +28,10 @@ class Dialect:
     regularity: float  # the share of sampled rows that have that width
 
     @property
+    def format(self) -> str:
+        return "tsv" if self.separator == "\t" else "csv"
+
+    @property
     def names(self) -> list[str]:
         """Unnamed and repeated columns go by their number, from 1."""
         header = self.header or [""] * self.width
@@ -81,14 +85,18 @@ def _is_header(cells: list[str], below: list[list[str]], expected: set[str]) -> 
     filled = [cell for cell in cells if cell]
     if any(len(cell) > 60 for cell in filled):
         return False
-    if any(plain_name(cell) in expected for cell in filled if not _NUMBER.fullmatch(cell)):
+    # A label may happen to be "review", but it then recurs in its column.
+    others = [[cell.strip() for cell in row] for row in below]
+    recurs = [any(row != cells and row[at : at + 1] == [cell] for row in others) for at, cell in enumerate(cells)]
+    own = [cell for cell, again in zip(cells, recurs, strict=True) if cell and not again]
+    if any(plain_name(cell) in expected for cell in own if not _NUMBER.fullmatch(cell)):
         return True
-    recurs = any(cell and cell == row[at].strip() for row in below for at, cell in enumerate(cells[: len(row)]))
-    return not recurs and not any(_NUMBER.fullmatch(cell) or len(cell.split()) > 3 for cell in filled)
+    return own == filled and not any(_NUMBER.fullmatch(cell) or len(cell.split()) > 3 for cell in filled)
 
 
-def _dialect(sample: str, separator: str, expected: set[str], quoted: bool | None) -> Dialect:
-    quoted = _is_quoted(sample, separator) if quoted is None else quoted
+def _dialect(sample: str, separator: str, expected: set[str], literal_quotes: bool) -> Dialect:
+    is_evident = separator != "\t" or '""' in sample or sample.startswith('"')
+    quoted = _is_quoted(sample, separator) and (is_evident or not literal_quotes)
     rows = [row for row in _sample_rows(sample, separator, quoted) if not re.fullmatch("sep=.?", "".join(row[1]))]
     width, regularity = _usual_width(rows)
     # A title above the header fills fewer cells than it does. Above rows with no header, nothing is passed over.
@@ -106,16 +114,16 @@ def _dialect(sample: str, separator: str, expected: set[str], quoted: bool | Non
     return Dialect(separator, quoted, rows[0][0] if rows else 1, None, width, regularity)
 
 
-def sniff(file: TextFile, names: Iterable[str] = (), quoted: bool | None = None) -> Dialect:
-    """`names` are columns that the caller expects, which help to tell the header."""
+def sniff(file: TextFile, names: Iterable[str] = (), literal_quotes: bool = False) -> Dialect:
+    """`names` help to tell the header. With `literal_quotes`, a TSV must show clearly that it is quoted."""
     sample = file.head(_SAMPLE_CHARACTERS)
     if len(sample) >= _SAMPLE_CHARACTERS - 100:
         sample = sample[: sample.rfind("\n") + 1] or sample
     expected = _KNOWN_NAMES | {plain_name(name) for name in names}
     stated = re.match('"?sep=(.)"?\n', sample)
     separators = stated[1] if stated else [mark for mark in "\t,;|" if mark in sample]
-    single = _dialect(sample, _NO_SEPARATOR, expected, quoted)
-    dialects = [one for mark in separators if (one := _dialect(sample, mark, expected, quoted)).width > 1]
+    single = _dialect(sample, _NO_SEPARATOR, expected, literal_quotes)
+    dialects = [one for mark in separators if (one := _dialect(sample, mark, expected, literal_quotes)).width > 1]
 
     def merit(one: Dialect) -> tuple[bool, float, bool]:
         is_named = any(plain_name(name) in expected for name in one.header or ())

@@ -11,8 +11,10 @@ from bertforge.files.text import LONGEST_RECORD, TOO_LONG, TextFile, stored_posi
 _DECODER = json.JSONDecoder(strict=False)
 _TOO_DEEP = "the record is nested too deeply. Remove it."
 _SPACE = re.compile(r"[\s\ufeff]*")
-# An object whose first list of objects is its content: {"version": 1, "data": [{...
-_WRAPPER = re.compile(r'\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]{0,80}"|[\w.+-]+)\s*,)*\s*"[^"]*"\s*:\s*(?=\[\s*\{)')
+# An object whose content is a list of objects: its first value, or one with a name such as "data" after a few facts.
+_FACTS = r'(?:\s*"[^"]*"\s*:\s*(?:"[^"]{0,200}"|[\w.+-]+)\s*,)*'
+_CONTENT_NAMES = "data|records|items|rows|documents|articles|examples|results"
+_WRAPPER = re.compile(rf'\{{(?:\s*"[^"]*"|{_FACTS}\s*"(?:{_CONTENT_NAMES})")\s*:\s*(?=\[\s*\{{)')
 _KEYED = re.compile(r'\{\s*"[^"]*"\s*:\s*\{')  # {"0": {...}, "1": {...}}
 
 

@@ -70,3 +70,19 @@ def visible_entries(out: Path) -> list[str]:
 def require_empty(out: Path) -> None:
     if entries := visible_entries(out):
         raise UserError(f"out={out} already holds other files, such as {entries[0]}. Choose a new or empty folder.")
+
+
+def unused_file(out: str, usual_name: str, suffixes: tuple[str, ...] = (".json",)) -> Path:
+    """The file that `out` names, or `usual_name` in it if it has none of the suffixes and so is a folder."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in suffixes:
+        if (
+            path.suffix.lower() in (".txt", ".json", ".csv", ".tsv", ".jsonl", ".xlsx", ".npz", ".pt")
+            and not path.is_dir()
+        ):
+            raise UserError(f"out={out}: that format is not written here. Use {', '.join(suffixes)} or a folder.")
+        visible_entries(path)
+        path /= usual_name
+    if path.exists():
+        raise UserError(f"{path} already exists, and is not overwritten. Choose another out, or delete it.")
+    return path

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertforge.files.errors import UserError
-
 MISSING: Any = object()
 TEXT_NAMES = ("text", "content", "contents", "body", "sentence", "article", "review", "raw_content", "tweet")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -30,12 +28,6 @@ class Table:
 
     def place(self, number: int) -> str:
         return f"{self.path}, {'line' if self.encoding else 'row'} {number}"
-
-    def sound_records(self) -> Iterator[Record]:
-        for record in self.records:
-            if record.problem:
-                raise UserError(f"{self.place(record.number)}: {record.problem}")
-            yield record
 
 
 def plain_name(name: str) -> str:

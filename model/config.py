@@ -1,10 +1,40 @@
-"""A BERT's sizes."""
+"""A BERT's sizes, and what lies on top of its encoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from bertforge.kernels.self_check import Workload
+
+CNN_WIDTHS, CNN_FILTERS = (3, 4, 5), 100
+
+
+@dataclass(frozen=True)
+class Head:
+    kind: str = "pretraining"  # or features, sequence, cnn, tokens, span, choice
+    labels: tuple[str, ...] = ()
+    # How it was fine-tuned, so that it is used the same way. Another trainer's model does not say.
+    task: str | None = None
+    max_len: int = 0
+    windows: bool = False
+    paired: bool | None = None
+    may_abstain: bool | None = None
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.kind in ("pretraining", "features", "sequence", "choice")
+
+    @property
+    def is_regression(self) -> bool:
+        return self.kind in ("sequence", "cnn") and not self.labels
+
+    @property
+    def outputs(self) -> int:
+        """Of a task's output layer; 0 if there is none."""
+        return {"pretraining": 0, "features": 0, "span": 2}.get(self.kind, len(self.labels) or 1)
+
+    def inputs(self, hidden: int) -> int:
+        return len(CNN_WIDTHS) * CNN_FILTERS if self.kind == "cnn" else hidden
 
 
 @dataclass(frozen=True)
@@ -20,6 +50,7 @@ class BertConfig:
     attention_dropout: float = 0.1
     norm_eps: float = 1e-12
     pad_id: int = 0
+    head: Head = field(default_factory=Head)
 
     @property
     def padded_vocab_size(self) -> int:

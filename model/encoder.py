@@ -3,6 +3,10 @@
 Every parameter is used only by the module that owns it, because ZeRO-3 gathers parameters module by module.
 """
 
+from collections import deque
+from collections.abc import Iterator
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,13 +19,15 @@ from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
 
 INITIAL_DEVIATION = 0.02
+DRAWS_WEIGHTS = ContextVar("draws_weights", default=True)  # which takes longer than loading them
 
 
 def initial_weight(rows: int, columns: int, padding_rows: int = 0) -> nn.Parameter:
     """A normal distribution cut off at two deviations, as in Google's code."""
     limit = 2 * INITIAL_DEVIATION
     weight = torch.zeros(rows + padding_rows, columns)
-    nn.init.trunc_normal_(weight[:rows], std=INITIAL_DEVIATION, a=-limit, b=limit)
+    if DRAWS_WEIGHTS.get():
+        nn.init.trunc_normal_(weight[:rows], std=INITIAL_DEVIATION, a=-limit, b=limit)
     return nn.Parameter(weight)
 
 
@@ -124,13 +130,17 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(Layer(config, kernels) for _ in range(config.layers))
         self.recompute = False  # keep only each layer's input, and run the layer again in the backward pass
 
-    def forward(self, batch: Batch) -> Tensor:
-        """[tokens, hidden]"""
-        x = self.embeddings(batch)
+    def states(self, batch: Batch) -> Iterator[Tensor]:
+        """[tokens, hidden]: the embeddings, and then each layer's output."""
+        yield (x := self.embeddings(batch))
         for layer in self.layers:
             if self.recompute and self.training:
                 # Reentrant, because the other kind keeps weights whose memory ZeRO-3 has meanwhile released.
                 x = checkpoint(layer, x, batch.sequences, use_reentrant=True)
             else:
                 x = layer(x, batch.sequences)
-        return x
+            yield x
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[tokens, hidden]"""
+        return deque(self.states(batch), maxlen=1)[0]

@@ -1,7 +1,9 @@
 """Reading and writing the model files of a Hugging Face folder. Only safetensors: a pickle can run code."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -12,8 +14,10 @@ from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.outputs import write_json
 from bertforge.files.text import read_json
-from bertforge.model.config import BertConfig
-from bertforge.model.encoder import INITIAL_DEVIATION
+from bertforge.kernels.interface import Kernels
+from bertforge.model.config import BertConfig, Head
+from bertforge.model.encoder import DRAWS_WEIGHTS, INITIAL_DEVIATION
+from bertforge.model.heads import BertForTask
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.model.published import PublishedTensor, current_name, published_tensors
 
@@ -38,6 +42,42 @@ _ARCHITECTURE = {
     "is_decoder": False,
     "tie_word_embeddings": True,
 }
+CLASSES = {
+    "pretraining": "BertForPreTraining",
+    "sequence": "BertForSequenceClassification",
+    "tokens": "BertForTokenClassification",
+    "span": "BertForQuestionAnswering",
+    "choice": "BertForMultipleChoice",
+    "cnn": "BertModel",  # which leaves the head out
+}
+_OWN_KEY = "bertforge"
+Model = BertForPretraining | BertForTask
+
+
+def _read_head(stored: dict[str, Any], path: Path) -> Head:
+    classes = stored.get("architectures") or ()
+    kind = next((kind for kind, name in CLASSES.items() if name in classes and kind != "cnn"), "pretraining")
+    try:
+        names = stored.get("id2label") or {str(at): f"LABEL_{at}" for at in range(stored.get("num_labels", 2))}
+        head = Head(**{"kind": kind, **stored.get(_OWN_KEY, {})})
+        labels = tuple(str(names[str(at)]) for at in range(len(names)))
+    except (KeyError, TypeError):
+        raise UserError(f"{path}: id2label or {_OWN_KEY} is damaged. Restore the file from its source.") from None
+    if stored.get("problem_type") == "multi_label_classification":
+        return Head()  # no task here reads its outputs rightly
+    has_labels = head.kind in ("sequence", "cnn", "tokens") and len(labels) > 1
+    return dataclasses.replace(head, labels=labels if has_labels else ())
+
+
+def _describe_head(head: Head) -> dict[str, Any]:
+    described: dict[str, Any] = {"architectures": [CLASSES[head.kind]]}
+    if labels := ("score",) if head.is_regression else head.labels:
+        described |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
+    if head.kind == "sequence":
+        described["problem_type"] = "regression" if head.is_regression else "single_label_classification"
+    if head.outputs:
+        described[_OWN_KEY] = {name: value for name, value in dataclasses.asdict(head).items() if name != "labels"}
+    return described
 
 
 def read_config(source: ModelSource) -> BertConfig:
@@ -52,7 +92,7 @@ def read_config(source: ModelSource) -> BertConfig:
     for ours in ("vocab_size", "layers", "hidden", "heads", "intermediate"):
         if not isinstance(values.get(ours), int):
             raise UserError(f"{path}: {_CONFIG_NAMES[ours]} is missing or no number. Restore the file from its source.")
-    return BertConfig(**values)
+    return BertConfig(**values, head=_read_head(stored, path))
 
 
 def _weight_files(source: ModelSource) -> list[Path]:
@@ -105,21 +145,32 @@ def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
     return weights
 
 
-def _view(model: BertForPretraining, tensor: PublishedTensor) -> Tensor:
+def _view(model: Model, tensor: PublishedTensor) -> Tensor:
     return model.get_parameter(tensor.parameter).detach().view(-1)[tensor.start : tensor.stop].view(tensor.shape)
 
 
-def get_weights(model: BertForPretraining) -> dict[str, Tensor]:
+def get_weights(model: Model) -> dict[str, Tensor]:
     return {tensor.name: _view(model, tensor).clone() for tensor in published_tensors(model.config)}
 
 
-def set_weights(model: BertForPretraining, weights: Mapping[str, Tensor]) -> None:
+def set_weights(model: Model, weights: Mapping[str, Tensor]) -> None:
     for tensor in published_tensors(model.config):
         if tensor.name in weights:
             _view(model, tensor).copy_(weights[tensor.name])
 
 
+def build_model(config: BertConfig, kernels: Kernels, weights: Mapping[str, Tensor]) -> Model:
+    """With random weights where `weights` has none."""
+    setting = DRAWS_WEIGHTS.set(any(tensor.name not in weights for tensor in published_tensors(config)))
+    try:
+        model = (BertForPretraining if config.head.kind == "pretraining" else BertForTask)(config, kernels)
+    finally:
+        DRAWS_WEIGHTS.reset(setting)
+    set_weights(model, weights)
+    return model
+
+
 def write_model(folder: Path, config: BertConfig, weights: Mapping[str, Tensor]) -> None:
-    described = {"architectures": ["BertForPreTraining"], **_ARCHITECTURE, "initializer_range": INITIAL_DEVIATION}
+    described = {**_describe_head(config.head), **_ARCHITECTURE, "initializer_range": INITIAL_DEVIATION}
     write_json(folder / CONFIG, described | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()})
     write_tensors(folder / WEIGHTS, weights)

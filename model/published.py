@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bertforge.model.config import BertConfig
+from bertforge.model.config import CNN_FILTERS, CNN_WIDTHS, BertConfig
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class PublishedTensor:
     @property
     def is_head(self) -> bool:
         return not self.parameter.startswith("encoder.")
+
+    @property
+    def is_layer_matrix(self) -> bool:
+        return self.parameter.startswith("encoder.layers.") and len(self.shape) == 2
 
     @property
     def is_for_pairs(self) -> bool:
@@ -63,11 +67,19 @@ def published_tensors(config: BertConfig) -> list[PublishedTensor]:
         dense(f"{theirs}.output.dense", f"{ours}.contract", hidden, config.intermediate)
         norm(f"{theirs}.output", f"{ours}.contract")
 
-    dense("bert.pooler.dense", "pooler", hidden, hidden)
-    dense("cls.predictions.transform.dense", "masked_token.transform", hidden, hidden)
-    norm("cls.predictions.transform", "masked_token.norm")
-    table.append(PublishedTensor("cls.predictions.bias", "masked_token.bias", (config.vocab_size,)))
-    dense("cls.seq_relationship", "next_sentence", 2, hidden)
+    head = config.head
+    if head.is_pooled:
+        dense("bert.pooler.dense", "pooler", hidden, hidden)
+    if head.kind == "pretraining":
+        dense("cls.predictions.transform.dense", "masked_token.transform", hidden, hidden)
+        norm("cls.predictions.transform", "masked_token.norm")
+        table.append(PublishedTensor("cls.predictions.bias", "masked_token.bias", (config.vocab_size,)))
+        dense("cls.seq_relationship", "next_sentence", 2, hidden)
+    for index, width in enumerate(CNN_WIDTHS if head.kind == "cnn" else ()):
+        dense(f"cnn.width_{width}", f"convolutions.{index}", CNN_FILTERS, width * hidden)
+    if head.outputs:
+        name = {"span": "qa_outputs", "cnn": "cnn.classifier"}.get(head.kind, "classifier")
+        dense(name, "output", head.outputs, head.inputs(hidden))
     return table
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from bertforge.preprocessing import masks, ragged, shards
-from bertforge.preprocessing.pairs import Segments, label_pairs
+from bertforge.preprocessing.pairs import Segments, join, label_pairs
 from bertforge.preprocessing.scatter import Pass, chunk_schema
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.tokenizer import Tokenizer
@@ -31,15 +31,6 @@ def _read_chunks(bucket: Bucket, files: list[Path], schema: pa.Schema) -> pa.Tab
     return pa.Table.from_batches(batches)
 
 
-def _join(tokens: np.ndarray, a: Segments, b: Segments) -> tuple[np.ndarray, np.ndarray]:
-    """Flat rows of [CLS] A [SEP] B [SEP], and their lengths. `tokens` ends with a [CLS] and a [SEP]."""
-    one = np.ones_like(a.starts)
-    cls, sep = one * (len(tokens) - 2), one * (len(tokens) - 1)
-    starts = np.stack([cls, a.starts, sep, b.starts, sep], axis=1)
-    lengths = np.stack([one, a.lengths, one, b.lengths, b.lengths > 0], axis=1)
-    return tokens[ragged.ranges(starts.ravel(), lengths.ravel())], lengths.sum(axis=1)
-
-
 def _rows(chunks: pa.Table, bucket: Bucket, settings: PreprocessSettings, tokenizer: Tokenizer) -> Iterator[dict]:
     """The columns of each of the shard's record batches. One is small enough to stay in the processor's cache."""
     rng = np.random.default_rng([bucket.of.seed, bucket.number])
@@ -55,7 +46,7 @@ def _rows(chunks: pa.Table, bucket: Bucket, settings: PreprocessSettings, tokeni
     masking = masks.Masking(settings.masking, settings.mask_rate)
     for first in range(0, len(order), shards.BATCH_ROWS):
         rows = slice(first, first + shards.BATCH_ROWS)
-        marked, lengths = _join(tokens, a.take(rows), b.take(rows))
+        marked, lengths = join(tokens, a.take(rows), b.take(rows))
         ids, word_starts = (marked >> 1).astype(tokenizer.dtype, copy=False), marked & 1 == 0
         noise = rng.integers(0, 1 << 32, len(ids), np.uint32)
         yield masks.masked_columns(ids, word_starts, lengths, noise, masking, tokenizer) | {

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bertforge.preprocessing.ragged import take_ranges
+
 IS_NEXT, NOT_NEXT, NO_PAIR = 0, 1, -1
 
 
@@ -28,6 +30,15 @@ class Segments:
             np.where(chosen, other.lengths, self.lengths),
             np.where(chosen, other.documents, self.documents),
         )
+
+
+def join(tokens: np.ndarray, a: Segments, b: Segments) -> tuple[np.ndarray, np.ndarray]:
+    """Flat rows of [CLS] A [SEP] B [SEP], and their lengths. `tokens` ends with a [CLS] and a [SEP]."""
+    one = np.ones_like(a.starts)
+    cls, sep = one * (len(tokens) - 2), one * (len(tokens) - 1)
+    starts = np.stack([cls, a.starts, sep, b.starts, sep], axis=1)
+    lengths = np.stack([one, a.lengths, one, b.lengths, b.lengths > 0], axis=1)
+    return take_ranges(tokens, starts.ravel(), lengths.ravel()), lengths.sum(axis=1)
 
 
 def _donors(b: Segments, sources: np.ndarray, rng: np.random.Generator) -> np.ndarray:

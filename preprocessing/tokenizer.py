@@ -8,10 +8,10 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,7 @@ from bertforge.preprocessing.ragged import offsets_of, take_ranges
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 CONTINUATION, WORD_START = "##", "▁"
 _UNUSED = re.compile(r"\[unused\d+\]")
+_FEWEST_CAPITALS = 0.05  # of a cased vocabulary's pieces with letters
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff"
 
 
@@ -62,6 +63,14 @@ class Words:
         own_lengths = lengths[self.which]
         ids = take_ranges(ids, offsets_of(lengths)[self.which], own_lengths)
         return ids, np.diff(offsets_of(own_lengths)[self._offsets])
+
+
+class Placed(NamedTuple):
+    """A text's tokens, with where each lies in it."""
+
+    ids: np.ndarray
+    spans: np.ndarray  # [tokens, 2], in characters
+    words: np.ndarray  # the number of the word that each is part of
 
 
 class Tokenizer:
@@ -174,6 +183,12 @@ class Tokenizer:
         parts = Words(self.spaced(words.distinct))
         return words.spread(*parts.spread(*self._encode_words(parts.distinct)))
 
+    def encode_with_places(self, texts: Sequence[str]) -> Iterator[Placed]:
+        for start in range(0, len(texts), 256):
+            for one in self.backend.encode_batch(texts[start : start + 256], add_special_tokens=False):
+                spans = np.array(one.offsets, np.int32).reshape(-1, 2)
+                yield Placed(np.array(one.ids, self.dtype), spans, np.array(one.word_ids, np.int32))
+
     def decode(self, ids: Sequence[int]) -> str:
         spelt = ((self.pieces[index], self.starts_word[index]) for index in ids)
         if self.is_wordpiece:
@@ -214,12 +229,22 @@ def _from_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _from_vocab_txt(path: Path, added_tokens: Path | None) -> tokenizers.Tokenizer:
+def _is_uncased(pieces: Sequence[str], path: Path) -> bool:
+    cased = [piece for piece in pieces if piece.lower() != piece.upper() and not re.fullmatch(r"\[.+\]|<.+>", piece)]
+    capitalized = [piece for piece in cased if piece != piece.lower()]
+    if 0 < len(capitalized) < _FEWEST_CAPITALS * len(cased):
+        raise UserError(
+            f"{path}: its casing is unclear, as only {len(capitalized)} of its pieces have capitals (such as "
+            f'"{capitalized[0]}"). Put a tokenizer_config.json beside it with {{"do_lower_case": true}} or false.'
+        )
+    return not capitalized
+
+
+def _from_vocab_txt(path: Path, added_tokens: Path | None, lowercase: bool | None) -> tokenizers.Tokenizer:
     pieces = [line.rstrip(" \t") for line in read_lines(path)]
     while pieces and not pieces[-1]:
         pieces.pop()
-    has_capitals = any(piece != piece.lower() and not re.fullmatch(r"\[.+\]|<.+>", piece) for piece in pieces)
-    backend = assemble(wordpiece(pieces), lowercase=not has_capitals)
+    backend = assemble(wordpiece(pieces), _is_uncased(pieces, path) if lowercase is None else lowercase)
     if added_tokens:
         ids = read_json(added_tokens)
         backend.add_tokens(sorted(ids, key=ids.__getitem__))
@@ -227,18 +252,18 @@ def _from_vocab_txt(path: Path, added_tokens: Path | None) -> tokenizers.Tokeniz
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
+    config_path = source.find("tokenizer_config.json")
+    config = read_json(config_path) if config_path else {}
     if path := source.find("tokenizer.json"):
         backend = _from_tokenizer_json(path)
     elif path := source.find("vocab.txt"):
-        backend = _from_vocab_txt(path, source.find("added_tokens.json"))
+        backend = _from_vocab_txt(path, source.find("added_tokens.json"), config.get("do_lower_case"))
     else:
         raise UserError(f"{source} holds no tokenizer.json or vocab.txt. Make a tokenizer with `bertforge vocab`.")
     if missing := [token for token in SPECIAL_TOKENS.values() if backend.token_to_id(token) is None]:
         raise UserError(f"{path}: the vocabulary lacks {', '.join(missing)}. Use a BERT vocabulary.")
 
     # As in `transformers`, the config has the last word on normalization.
-    config_path = source.find("tokenizer_config.json")
-    config = read_json(config_path) if config_path else {}
     normalizer = backend.normalizer
     backend.normalizer = normalizers.BertNormalizer(
         lowercase=config.get("do_lower_case", normalizer.lowercase),

@@ -26,8 +26,10 @@ fail() {
 # Later values win, so the user's arguments override these.
 model=${BERTFORGE_MODEL:-large}
 data=data/shards out=runs/$model
+command=${BERTFORGE_COMMAND:-pretrain}
 defaults=(data="$data" out="$out")
 size=(model="$model" recipe=nvidia)
+[[ $command == pretrain ]] || defaults=() size=()
 for argument; do
     case $argument in
     data=*) data=${argument#data=} ;;
@@ -35,7 +37,7 @@ for argument; do
     init=*) size=() ;; # its sizes come from the model, and its recipe is a gentle one
     esac
 done
-[[ -d ${data/#\~/$HOME} ]] || fail "there are no shards in $data (looking from $PWD). Set data=FOLDER, or make them with:
+[[ $command != pretrain || -d ${data/#\~/$HOME} ]] || fail "there are no shards in $data (looking from $PWD). Set data=FOLDER, or make them with:
   bertforge preprocess input=YOUR_CORPUS tokenizer=google-bert/bert-large-uncased seq_len=[128,512] out=$(printf %q "$data")"
 
 if [[ ${BERTFORGE_MODULES:-} ]]; then
@@ -87,7 +89,7 @@ trap : TERM
 trap 'kill -USR1 $! 2>/dev/null || true' USR1
 srun --export=ALL --kill-on-bad-exit=1 --nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * tasks)) \
     --ntasks-per-node="$tasks" --cpus-per-task="$cpus" ${srun_flags[@]+"${srun_flags[@]}"} \
-    ${container[@]+"${container[@]}"} "$bertforge" pretrain "${defaults[@]}" ${size[@]+"${size[@]}"} "$@" &
+    ${container[@]+"${container[@]}"} "$bertforge" "$command" ${defaults[@]+"${defaults[@]}"} ${size[@]+"${size[@]}"} "$@" &
 until wait $! && status=0 || status=$?; ! kill -0 $! 2>/dev/null; do :; done # a trap ends `wait` early
 
 rm "$BERTFORGE_ERROR_MARK" 2>/dev/null && exit 1 # a rank has said what is wrong, and a retry would not mend it
@@ -98,8 +100,7 @@ record=$(scontrol show job "$SLURM_JOB_ID") || exit $status
 
 # A job that keeps ending at the same checkpoint is not unlucky, but broken.
 out=${out/#\~/$HOME}
-checkpoints=("$out"/checkpoints/step-*[0-9])
-attempt="$SLURM_JOB_ID ${checkpoints[-1]##*/}"
+attempt="$SLURM_JOB_ID $(echo "$out"/{,*/,*/*/}checkpoints/step-*[0-9] | cksum)" # fine-tuning may hold several runs
 mkdir -p "$out"
 echo "$attempt" >>"$out/.attempts"
 (($(grep -cxF "$attempt" "$out/.attempts") <= ${BERTFORGE_RETRIES:-3})) ||

@@ -6,18 +6,15 @@ import numpy as np
 import torch
 
 from bertforge.files.errors import UserError
-from bertforge.files.hub import ModelSource
 from bertforge.files.text import read_lines
-from bertforge.kernels.backend import select_kernels
-from bertforge.kernels.devices import claim_device, device_type
 from bertforge.kernels.sequences import to_device
-from bertforge.model import huggingface
 from bertforge.model.batch import Batch
-from bertforge.model.pretraining import BertForPretraining
-from bertforge.model.published import published_tensors
+from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of
-from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, load_tokenizer
-from bertforge.tasks.settings import FillMaskSettings
+from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS
+from bertforge.tasks.rows import device_of
+from bertforge.tasks.settings import FillMaskSettings, InferenceSettings
+from bertforge.tasks.trained import Trained
 
 MASK = SPECIAL_TOKENS["mask"]
 
@@ -34,38 +31,41 @@ def _texts(settings: FillMaskSettings) -> dict[str, str]:
     return {f"{settings.input}, line {number}": line for number, line in enumerate(lines, 1) if line.strip()}
 
 
-def _encode(place: str, text: str, tokenizer: Tokenizer, longest: int) -> np.ndarray:
-    if MASK not in text:
-        raise UserError(f"{place}: there is no {MASK}. Write it, in capitals, where a token is to be filled in.")
-    ids, lengths = tokenizer.encode(text.split(MASK))
-    row = np.insert(ids, offsets_of(lengths), [tokenizer.cls, *[tokenizer.mask] * (len(lengths) - 1), tokenizer.sep])
-    if len(row) > longest:
-        raise UserError(f"{place}: {len(row)} tokens, but the model has only {longest} positions. Shorten the text.")
-    return row
+class MaskFiller:
+    def __init__(self, trained: Trained, machine: InferenceSettings) -> None:
+        if any(name.startswith("cls.predictions") for name in trained.lacking(Head())):
+            raise UserError(f"{trained.source} has no masked-LM head. Use a pretrained model, not a fine-tuned one.")
+        self._tokenizer, self._model = trained.tokenizer, trained.load(Head(), machine)
+
+    def encode(self, place: str, text: str) -> np.ndarray:
+        if MASK not in text:
+            raise UserError(f"{place}: there is no {MASK}. Write it, in capitals, where a token is to be filled in.")
+        tokenizer, longest = self._tokenizer, self._model.config.max_positions
+        ids, lengths = tokenizer.encode(text.split(MASK))
+        row = np.insert(
+            ids, offsets_of(lengths), [tokenizer.cls, *[tokenizer.mask] * (len(lengths) - 1), tokenizer.sep]
+        )
+        if len(row) > longest:
+            raise UserError(
+                f"{place}: {len(row)} tokens, but the model has only {longest} positions. Shorten the text."
+            )
+        return row
+
+    @torch.no_grad()
+    def fill(self, row: np.ndarray, top: int) -> list[list[tuple[str, float]]]:
+        """For each mask, the likeliest (piece, probability), with the other masks still in place."""
+        pieces, device, length = self._tokenizer.pieces, device_of(self._model), np.array([len(row)])
+        masked = to_device(np.flatnonzero(row == self._tokenizer.mask), device)
+        logits, _ = self._model(Batch.of(row, length, length, device), masked)
+        best = logits.float().softmax(-1)[:, : len(pieces)].topk(min(top, len(pieces)))
+        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        return [[(pieces[index], chance) for index, chance in zip(*own, strict=True)] for own in ranked]
 
 
 def run(settings: FillMaskSettings) -> None:
-    texts = _texts(settings)
-    source = ModelSource(settings.init, "init")
-    config, tokenizer = huggingface.read_config(source), load_tokenizer(source)
-    if len(tokenizer) > config.vocab_size:
-        raise UserError(f"{source}: its tokenizer has more pieces than its model. Restore the folder from its source.")
-    rows = [_encode(place, text, tokenizer, config.max_positions) for place, text in texts.items()]
-    weights = huggingface.read_weights(source, config)
-    if any(tensor.name not in weights and not tensor.is_for_pairs for tensor in published_tensors(config)):
-        raise UserError(f"{source} has no masked-LM head. Use a pretrained model, not a fine-tuned one.")
-
-    device = claim_device(device_type(settings.device), 0)
-    kernels = select_kernels(settings.kernels, config.workload(torch.float32), device)
-    model = BertForPretraining(config, kernels)
-    huggingface.set_weights(model, weights)
-    model.to(device).eval()
+    texts, filler = _texts(settings), MaskFiller(Trained.open(settings.init), settings)
+    rows = [filler.encode(place, text) for place, text in texts.items()]
     for text, row in zip(texts.values(), rows, strict=True):
-        length = np.array([len(row)])
-        with torch.no_grad():
-            masked = to_device(np.flatnonzero(row == tokenizer.mask), device)
-            logits, _ = model(Batch.of(row, length, length, device), masked)
-        best = logits.softmax(-1)[:, : len(tokenizer)].topk(min(settings.top, len(tokenizer)))
         print(text)
-        for chances, ids in zip(best.values.tolist(), best.indices.tolist(), strict=True):
-            print("  " + "  ".join(f"{tokenizer.pieces[i]} {p:.4f}" for i, p in zip(ids, chances, strict=True)))
+        for candidates in filler.fill(row, settings.top):
+            print("  " + "  ".join(f"{piece} {chance:.4f}" for piece, chance in candidates))

@@ -1,15 +1,70 @@
-"""The keys of `fill-mask`."""
+"""The keys of `evaluate`, `predict`, `embed` and `fill-mask`, and those that `finetune` shares with them."""
 
 from dataclasses import dataclass
 
 from bertforge.files.keys import REQUIRED, key
 
+GLUE_TASKS = ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
+TASKS = (*GLUE_TASKS, "glue", "classify", "regress", "ner", "squad", "choice")
+_INIT = "a finished run, a checkpoint, a Hugging Face folder or a Hub name"
+
 
 @dataclass
-class FillMaskSettings:
-    init: str = key(REQUIRED, "a finished run, a checkpoint, a Hugging Face folder or a Hub name")
+class ReadingSettings:
+    """How texts are found in a file, and fitted to the model."""
+
+    max_len: int | None = key(None, "most tokens in a sequence; null is the task's usual length", least=8, most=32768)
+    stride: int | None = key(None, "tokens by which windows advance; null is 128 for squad, or half a window", least=1)
+    text_column: str | None = key(None, "the column with the text, by name or number; null finds it")
+    encoding: str = key("auto", "the files' encoding, as a Python codec name; auto decides per file")
+
+
+@dataclass
+class TaskSettings(ReadingSettings):
+    task: str | None = key(None, "what to do; evaluate and predict take it from a fine-tuned init", choices=TASKS)
+    data: str | None = key(None, "the task's file, or a folder whose files have their usual names")
+    pair_column: str | None = key(None, "the column with the second text of a pair")
+    label_column: str | None = key(None, "the column with the label; for ner a number, upos or xpos")
+    windows: bool | None = key(None, "classify and regress cover a long text in windows, instead of truncating it")
+    skip_bad: bool = key(False, "count and leave out broken rows of a table, instead of stopping")
+
+
+@dataclass
+class InferenceSettings:
+    init: str = key(REQUIRED, _INIT)
+    device: str = key("auto", "auto takes a GPU if there is one", choices=("auto", "cuda", "cpu"))
+    kernels: str = key("auto", "auto is Triton on a GPU and PyTorch on a CPU", choices=("auto", "triton", "torch"))
+    precision: str = key("fp32", "16 bits are faster on a GPU, and less exact", choices=("fp32", "bf16", "fp16"))
+
+
+@dataclass
+class EvaluateSettings(TaskSettings, InferenceSettings):
+    dev: str | None = key(None, "the file to score on; null is data, or the dev file in it")
+    out: str | None = key(None, "a folder to write scores.json to")
+
+
+@dataclass
+class PredictSettings(TaskSettings, InferenceSettings):
+    out: str = key(REQUIRED, "a .csv, .tsv, .jsonl or .parquet file to write, or a folder for predictions.csv")
+
+
+@dataclass
+class FeatureSettings(ReadingSettings):
+    unit: str = key("text", "what gets a vector", choices=("text", "word", "token"))
+    layers: list[int] = key([-1], "whose outputs to take: 0 is the embeddings, and -1 the last layer")
+    combine: str = key("concat", "how several layers make one vector", choices=("concat", "sum"))
+    pooling: str = key("mean", "how tokens make a text's vector", choices=("mean", "cls", "pooler"))
+
+
+@dataclass
+class EmbedSettings(FeatureSettings, InferenceSettings):
+    text: str | None = key(None, "one text")
+    input: str | None = key(None, "instead of text, a file with one text a line, or a table")
+    out: str | None = key(None, "a .parquet or .npy file to write, or a folder; null prints JSON lines")
+
+
+@dataclass
+class FillMaskSettings(InferenceSettings):
     text: str | None = key(None, "a text with one [MASK] or more")
     input: str | None = key(None, "instead of text, a file with one such text a line")
     top: int = key(5, "candidates to show for each mask", least=1)
-    device: str = key("auto", "auto takes a GPU if there is one", choices=("auto", "cuda", "cpu"))
-    kernels: str = key("auto", "auto is Triton on a GPU and PyTorch on a CPU", choices=("auto", "triton", "torch"))

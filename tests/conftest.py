@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 import pytest
@@ -60,6 +61,21 @@ def small_job(shards):
     """Arguments of a quick `pretrain`, with sizes that divide evenly among no number of ranks."""
     sizes = ["model.layers=2", "model.hidden=34", "model.heads=2", "model.intermediate=53", "model.max_positions=97"]
     return [f"data={shards}", "model=tiny", *sizes, "steps=6", "batch_size=12", "log_every=1", "device=cpu"]
+
+
+@pytest.fixture(scope="session")
+def small_model(vocab, tmp_path_factory):
+    """A random BERT, as `transformers` saves one."""
+    import transformers
+
+    folder = shutil.copytree(vocab, tmp_path_factory.mktemp("small") / "model")
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=601, hidden_size=34, num_hidden_layers=2, num_attention_heads=2, intermediate_size=53,
+        max_position_embeddings=97, initializer_range=0.1,
+    )  # fmt: skip
+    transformers.BertForPreTraining(config).save_pretrained(folder)
+    return folder
 
 
 def poisoned(allocate):

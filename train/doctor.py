@@ -11,6 +11,7 @@ import torch.distributed as dist
 from bertforge.files.errors import UserError
 from bertforge.files.processes import usable_cores
 from bertforge.kernels.backend import load_triton, missing_build_tool, triton_obstacle
+from bertforge.kernels.devices import DTYPES
 from bertforge.kernels.self_check import Workload, check_kernels
 from bertforge.train import hardware
 from bertforge.train.engine import import_deepspeed
@@ -43,7 +44,7 @@ def _examine(settings: MachineSettings, device: torch.device) -> tuple[list[str]
     tool = missing_build_tool()
     (problems if tool and device.type == "cuda" else findings).append(tool or "a C compiler and Python.h are present")
 
-    dtype = hardware.DTYPES[hardware.choose_precision(settings.precision, device)]
+    dtype = DTYPES[hardware.choose_precision(settings.precision, device)]
     # BERT-Large's sizes; the interpreter would take minutes over them.
     sizes = (1024, 16, 4096, 30528) if device.type == "cuda" else (64, 1, 256, 512)
     work = Workload(*sizes, dropout=0.1, dtype=dtype)

@@ -6,6 +6,7 @@ import shutil
 import torch
 
 from bertforge.files.errors import UserError
+from bertforge.kernels.devices import DTYPES
 from bertforge.model.published import count_parameters
 from bertforge.train import checkpoints, hardware
 from bertforge.train.plan import Plan
@@ -16,7 +17,7 @@ from bertforge.train.saver import disk_needed
 def _memory_estimates(plan: Plan) -> list[str]:
     settings, config, ranks = plan.settings, plan.config, plan.settings.nproc or 1
     device = "cpu" if settings.device == "cpu" else "cuda"
-    dtype = hardware.DTYPES.get(settings.precision, torch.float32 if device == "cpu" else torch.bfloat16)
+    dtype = DTYPES.get(settings.precision, torch.float32 if device == "cpu" else torch.bfloat16)
     kernels = ("torch" if device == "cpu" else "triton") if settings.kernels == "auto" else settings.kernels
     kind = hardware.StepKind(device, dtype, kernels, settings.activation_checkpointing)
     state = hardware.state_bytes(config, kind, ranks) / 2**30
@@ -24,12 +25,13 @@ def _memory_estimates(plan: Plan) -> list[str]:
         f"estimated memory a rank (device={device}, {dtype}, nproc={ranks}): {state:.1f} GiB of weights and optimizer"
     ]
     for phase in plan.phases:
-        shards = phase.shards
+        objective = phase.objective
         tokens = settings.micro_batch_tokens or hardware.MOST_TOKENS[device]
-        tokens = min(tokens, -(-phase.batch_size // ranks) * shards.seq_len)
-        activations = tokens * hardware.activation_bytes(config, shards.seq_len, shards.settings["mask_rate"], kind)
+        tokens = min(tokens, -(-phase.batch_size // ranks) * objective.seq_len)
+        activations = tokens * hardware.activation_bytes(config, objective.seq_len, objective.mask_rate, kind)
         lines.append(
-            f"  length {shards.seq_len}: {state + activations / 2**30:.1f} GiB with micro-batches of {tokens:,} tokens"
+            f"  length {objective.seq_len}: {state + activations / 2**30:.1f} GiB "
+            f"with micro-batches of {tokens:,} tokens"
         )
     return lines
 
@@ -43,11 +45,15 @@ def describe_run(plan: Plan, folder: RunFolder) -> str:
         plan.init.weights(plan.config, plan.tokenizer)
 
     config = plan.config
-    start = f"resumes from {checkpoint}" if checkpoint else f"starts from {plan.settings.init or 'random weights'}"
+    start = (
+        f"resumes from {checkpoint}"
+        if checkpoint
+        else f"starts from {plan.init.source.name if plan.init else 'random weights'}"
+    )
     lines = [f"{count_parameters(config):,} parameters: {config.layers} layers of width {config.hidden}"]
     lines.append("this run is finished" if folder.is_finished else start)
     for phase in plan.phases:
-        lines += [phase.describe(), *(f"warning: {warning}" for warning in phase.warnings())]
+        lines += [phase.describe(), *(f"warning: {warning}" for warning in phase.objective.warnings(phase.batch_size))]
     lines += _memory_estimates(plan)
     lines.append(
         f"disk: up to {disk_needed(plan) / 1e9:.3g} GB, of {shutil.disk_usage(nearest).free / 1e9:.3g} GB free"

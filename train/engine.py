@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bertforge.files.errors import UserError
-from bertforge.model.pretraining import BertForPretraining
-from bertforge.model.published import published_tensors
+from bertforge.model.huggingface import Model
+from bertforge.model.published import PublishedTensor, published_tensors
 from bertforge.train.lamb import PartitionedLamb
+from bertforge.train.muon import PartitionedMuon
 from bertforge.train.partitions import Piece, flat_partitions, locate_pieces
 from bertforge.train.ranks import Ranks
 from bertforge.train.settings import OptimizerSettings
@@ -39,28 +40,32 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def _make_optimizer(model: BertForPretraining, settings: OptimizerSettings, has_pairs: bool) -> torch.optim.Optimizer:
-    # With no pairs their heads get no gradient, and decay alone would shrink them to nothing.
-    decayed = {
-        tensor.parameter
-        for tensor in published_tensors(model.config)
-        if len(tensor.shape) > 1 and (has_pairs or not tensor.is_for_pairs)
-    }
+def _make_optimizer(
+    model: Model, tensors: list[PublishedTensor], settings: OptimizerSettings, has_pairs: bool
+) -> torch.optim.Optimizer:
+    kinds: dict[tuple[bool, bool], dict[str, Tensor]] = {}
+    for tensor in tensors:
+        # With no pairs their heads get no gradient, and decay alone would shrink them to nothing.
+        decays = len(tensor.shape) > 1 and (has_pairs or not tensor.is_for_pairs)
+        own = kinds.setdefault((decays, settings.name == "muon" and tensor.is_layer_matrix), {})
+        own[tensor.parameter] = model.get_parameter(tensor.parameter)
     groups: list[dict[str, Any]] = [
         {
-            "params": [parameter for name, parameter in model.named_parameters() if (name in decayed) == decays],
+            "params": list(own.values()),
             "weight_decay": settings.weight_decay * decays,
             "trust_ratio": decays,
+            "muon": settings.muon_scale if muon else None,
         }
-        for decays in (True, False)
+        for (decays, muon), own in kinds.items()
     ]
     betas = settings.betas[0], settings.betas[1]
     if settings.name == "lamb":
         return PartitionedLamb(groups, settings.lr, betas, settings.eps)
-    return torch.optim.AdamW(groups, settings.lr, betas, settings.eps, fused=True)
+    adamw = PartitionedMuon if settings.name == "muon" else torch.optim.AdamW
+    return adamw(groups, settings.lr, betas, settings.eps, fused=True)
 
 
-def _deepspeed_config(model: BertForPretraining, stage: int, dtype: torch.dtype, clip_norm: float) -> dict[str, Any]:
+def _deepspeed_config(model: Model, stage: int, dtype: torch.dtype, clip_norm: float) -> dict[str, Any]:
     sizes = [parameter.numel() for parameter in model.parameters()]
     bucket = max(*sizes, min(sum(sizes), _BUCKET_ELEMENTS))
     return {
@@ -85,7 +90,7 @@ def _deepspeed_config(model: BertForPretraining, stage: int, dtype: torch.dtype,
 class Engine:
     def __init__(
         self,
-        model: BertForPretraining,
+        model: Model,
         ranks: Ranks,
         optimizer: OptimizerSettings,
         stage: int,
@@ -97,8 +102,10 @@ class Engine:
         if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError(f"precision=fp16 cannot run on this {ranks.device.type}. Use precision=fp32.")
         self._ranks, self.kernels = ranks, model.kernels
-        self._tensors = published_tensors(model.config)
-        self._optimizer = _make_optimizer(model, optimizer, has_pairs)
+        self._tensors = [
+            one for one in published_tensors(model.config) if model.get_parameter(one.parameter).requires_grad
+        ]
+        self._optimizer = _make_optimizer(model, self._tensors, optimizer, has_pairs)
         config = _deepspeed_config(model, stage, dtype, clip_norm)
         with contextlib.redirect_stdout(io.StringIO()):
             self.model = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
@@ -106,12 +113,12 @@ class Engine:
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the training loop reports a run that overflows for good
         self._pieces = locate_pieces(self.model, self._tensors)
-        if isinstance(self._optimizer, PartitionedLamb):
-            self._optimizer.bind(self._pieces, len(self._tensors))
         # Optimizers make their state at the first step, but a resume must fill it before that.
         for flat in flat_partitions(self.model):
             moments = {name: torch.zeros_like(flat) for name in MOMENTS}
             self._optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
+        if isinstance(self._optimizer, PartitionedLamb | PartitionedMuon):
+            self._optimizer.bind(self._pieces, self._tensors)
 
     def accumulate(self, loss: Tensor, is_last: bool) -> None:
         """Adds a micro-batch's gradient. The losses of all ranks' micro-batches must sum to the step's loss."""
@@ -130,7 +137,7 @@ class Engine:
         return (piece.flat.detach() if kind == WEIGHTS else self._optimizer.state[piece.flat][kind])[piece.in_flat]
 
     def gather(self, kind: str) -> dict[str, Tensor]:
-        """The fp32 WEIGHTS or one of the MOMENTS, whole, on rank 0. Every rank must call it; the others get nothing."""
+        """The trained tensors' fp32 WEIGHTS or one of their MOMENTS, whole, on rank 0. Every rank must call it."""
         held = {piece.index: piece for piece in self._pieces}
         gathered = {}
         for index, tensor in enumerate(self._tensors):

@@ -11,10 +11,8 @@ import torch
 from bertforge.files.errors import UserError
 from bertforge.model.config import BertConfig
 from bertforge.model.published import count_parameters
-from bertforge.preprocessing.shards import ShardSet
 from bertforge.train.ranks import Ranks
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Matrix products are at their full rate well before these sizes.
 MOST_TOKENS = {"cuda": 32768, "cpu": 4096}
 _USABLE_MEMORY = 0.75  # the rest is for the CUDA context, communication buffers and fragmentation
@@ -66,15 +64,15 @@ def state_bytes(config: BertConfig, kind: StepKind, ranks: int) -> float:
     return count_parameters(config) * (2 * kind.dtype.itemsize + 4 + 16 / ranks)
 
 
-def micro_batch_tokens(config: BertConfig, shards: ShardSet, kind: StepKind, ranks: Ranks) -> int:
+def micro_batch_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind, ranks: Ranks) -> int:
     """From the device's whole memory rather than what is free, so that a resume divides its batches the same way."""
     device = ranks.device
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
         memory = psutil.virtual_memory().total // ranks.local_size
-    state, seq_len = state_bytes(config, kind, ranks.size), shards.seq_len
-    per_token = activation_bytes(config, seq_len, shards.settings["mask_rate"], kind)
+    state = state_bytes(config, kind, ranks.size)
+    per_token = activation_bytes(config, seq_len, mask_rate, kind)
     fitting = int((_USABLE_MEMORY * memory - state) / per_token) // 512 * 512
     tokens = torch.tensor(max(seq_len, min(fitting, MOST_TOKENS[device.type])), device=device)
     torch.distributed.all_reduce(tokens, torch.distributed.ReduceOp.MIN)

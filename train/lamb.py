@@ -4,6 +4,7 @@ LAMB scales each tensor's update by |weights| / |update|. ZeRO hands an optimize
 so a stock LAMB takes the wrong norms. This one sums each published tensor's squares over the ranks that hold it.
 """
 
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ class PartitionedLamb(torch.optim.Optimizer):
         self._pieces: list[Piece] = []
         self._tensor_count = 0
 
-    def bind(self, pieces: list[Piece], tensor_count: int) -> None:
-        self._pieces, self._tensor_count = pieces, tensor_count
+    def bind(self, pieces: list[Piece], tensors: Sized) -> None:
+        self._pieces, self._tensor_count = pieces, len(tensors)
 
     def _apply_trust_ratios(self, flat: Tensor, update: Tensor) -> None:
         pieces = [piece for piece in self._pieces if piece.flat is flat]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bertforge.files.hub import ModelSource
 from bertforge.kernels.backend import select_kernels
+from bertforge.kernels.devices import DTYPES
 from bertforge.model import huggingface
-from bertforge.model.pretraining import BertForPretraining
 from bertforge.model.published import count_parameters, published_tensors
 from bertforge.train import checkpoints, hardware
 from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
@@ -29,6 +29,7 @@ class Learner:
     progress: Progress
     kind: hardware.StepKind
     resolved: dict[str, Any]  # what the run chose for itself
+    frozen: dict[str, Tensor]  # the weights that the engine does not train
 
 
 def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
@@ -37,15 +38,19 @@ def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
     if not plan.init:
         return {}
     weights = plan.init.weights(plan.config, plan.tokenizer)
-    if missing := [tensor.name for tensor in published_tensors(plan.config) if tensor.name not in weights]:
+    # A task's own layers are expected to be new.
+    expected = [one for one in published_tensors(plan.config) if one.name.startswith(("bert.", "cls."))]
+    if missing := [tensor.name for tensor in expected if tensor.name not in weights]:
         log.warning("%s lacks these tensors, which start afresh: %s", plan.init.source, ", ".join(missing))
+    if plan.output_bias:
+        weights.setdefault(published_tensors(plan.config)[-1].name, torch.tensor([plan.output_bias]))
     return weights
 
 
 def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_point: Path | None) -> Learner:
     settings, config, checkpoint = plan.settings, plan.config, own_checkpoint or branch_point
     precision = hardware.choose_precision(settings.precision, ranks.device)
-    dtype = hardware.DTYPES[precision]
+    dtype = DTYPES[precision]
     may_fall_back = ranks.size == ranks.local_size if settings.kernel_fallback is None else settings.kernel_fallback
     kernels = select_kernels(settings.kernels, config.workload(dtype), ranks.device, may_fall_back, ranks.first_problem)
     if ranks.device.type == "cpu":
@@ -61,13 +66,15 @@ def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_p
 
     weights = _starting_weights(plan, checkpoint)
     torch.manual_seed(settings.seed)
-    model = BertForPretraining(config, kernels)
-    model.encoder.recompute = settings.activation_checkpointing
-    huggingface.set_weights(model, weights)
+    model = huggingface.build_model(config, kernels, weights)
+    model.encoder.recompute = settings.activation_checkpointing and not plan.frozen
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.startswith(plan.frozen))
+    frozen = {tensor.name: weights[tensor.name].float().clone() for tensor in plan.frozen_tensors() if ranks.is_first}
     engine = Engine(model, ranks, settings.optimizer, settings.zero, dtype, settings.clip_norm, plan.has_pairs)
     engine.restore(WEIGHTS, weights)  # DeepSpeed made its fp32 copy from the rounded model
 
-    progress = Progress(longest_trained=plan.init.longest_trained() if plan.init else 0)
+    progress = Progress(longest_trained=plan.init.longest_trained if plan.init else 0)
     if checkpoint:
         state = checkpoints.read_state(checkpoint)
         progress = Progress.from_state(state)
@@ -77,4 +84,4 @@ def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_p
         if not own_checkpoint:  # these were earned under other settings, and the best is in another folder
             progress.health, progress.best_step, progress.best_loss, progress.init_loss = Health(), None, None, None
     kind = hardware.StepKind(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
-    return Learner(engine, progress, kind, resolved)
+    return Learner(engine, progress, kind, resolved, frozen)

@@ -1,8 +1,7 @@
-"""From shard rows to this rank's micro-batches. A step's rows are read while the step before it computes."""
+"""From shard rows to this rank's micro-batches."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,7 @@ from bertforge.model.batch import Batch
 from bertforge.preprocessing.pairs import NO_PAIR
 from bertforge.preprocessing.ragged import from_arrow, offsets_of
 from bertforge.preprocessing.shards import Split
+from bertforge.train.objective import Share
 from bertforge.train.order import share_out
 from bertforge.train.ranks import Ranks
 
@@ -27,16 +27,6 @@ class MicroBatch:
     masked: Tensor  # [masked], on the flat token axis
     masked_ids: Tensor  # [masked]
     pair_labels: Tensor  # [sequences]
-
-
-@dataclass(frozen=True)
-class Share:
-    """One rank's part of a batch."""
-
-    parts: list[pa.Table]  # a micro-batch each
-    masked: int
-    pairs: int
-    all_lengths: np.ndarray  # of the whole batch's rows
 
 
 def to_micro_batch(rows: pa.Table, device: torch.device) -> MicroBatch:
@@ -58,25 +48,9 @@ def read_share(split: Split, rows: np.ndarray, ranks: Ranks, most_tokens: int, e
     lengths = split.lengths(rows)
     cuts = share_out(lengths, ranks.size, most_tokens)[ranks.rank]
     table = split.take(rows[cuts[0] : cuts[-1]])
+    parts = [table[start - cuts[0] : stop - cuts[0]] for start, stop in itertools.pairwise(cuts)]
     if edit:
-        table = edit(table, np.arange(cuts[0], cuts[-1]))
-    parts = [table[start:stop] for start, stop in itertools.pairwise(cuts - cuts[0])]
-    pairs = np.count_nonzero(table["next_sentence_label"].to_numpy() != NO_PAIR)
-    return Share(parts, len(from_arrow(table["masked_ids"])[0]), int(pairs), lengths)
-
-
-def read_shares(
-    split: Split,
-    batches: Iterable[np.ndarray],
-    ranks: Ranks,
-    most_tokens: int,
-    edits: Iterable[Edit | None] | None = None,
-) -> Iterator[Share]:
-    with ThreadPoolExecutor(1) as reader:
-        pending = None
-        for rows, edit in zip(batches, edits or itertools.repeat(None), strict=False):
-            ready, pending = pending, reader.submit(read_share, split, rows, ranks, most_tokens, edit)
-            if ready:
-                yield ready.result()
-        if pending:
-            yield pending.result()
+        parts = [edit(part, start + np.arange(len(part))) for part, start in zip(parts, cuts, strict=False)]
+    masked = sum(len(from_arrow(part["masked_ids"])[0]) for part in parts)
+    pairs = sum(np.count_nonzero(part["next_sentence_label"].to_numpy() != NO_PAIR) for part in parts)
+    return Share(parts, [masked, int(pairs)], lengths)

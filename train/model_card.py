@@ -5,7 +5,10 @@ import re
 from typing import Any
 
 from bertforge.model.config import BertConfig
+from bertforge.model.huggingface import CLASSES
 from bertforge.model.published import count_parameters
+
+_PIPELINES = {"pretraining": "fill-mask", "tokens": "token-classification", "span": "question-answering"}
 
 
 def model_card(config: BertConfig, lowercase: bool, state: dict[str, Any]) -> str:
@@ -21,16 +24,23 @@ def model_card(config: BertConfig, lowercase: bool, state: dict[str, Any]) -> st
         "Tokens seen": f"{state['tokens']:,}",
         "Optimizer": f"{job['optimizer.name']}, peak rate {job['optimizer.lr']:g}, batches of {job['batch_size']:,}",
     }
-    if validation:
+    head = config.head
+    pipeline, loader = _PIPELINES.get(head.kind, "text-classification"), CLASSES[head.kind]
+    if head.outputs:
+        facts |= {
+            "Task": str(head.task),
+            **{f"Dev {name}": f"{value:.2f}" for name, value in (validation or {}).items()},
+        }
+    elif validation:
         facts["Latest validation masked-LM loss"] = f"{validation['mlm_loss']:.3f}"
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     return f"""---
 library_name: transformers
-pipeline_tag: fill-mask
+pipeline_tag: {pipeline}
 tags: [bert]
 ---
 
-# A BERT pretrained with Bertforge
+# A BERT {"fine-tuned" if head.outputs else "pretrained"} with Bertforge
 
 | | |
 |---|---|
@@ -39,10 +49,10 @@ tags: [bert]
 Positions past the longest length trained hold no knowledge, so the tokenizer's `model_max_length` stops there.
 
 ```python
-from transformers import AutoTokenizer, BertForPreTraining
+from transformers import AutoTokenizer, {loader}
 
-tokenizer, model = AutoTokenizer.from_pretrained(folder), BertForPreTraining.from_pretrained(folder)
+tokenizer, model = AutoTokenizer.from_pretrained(folder), {loader}.from_pretrained(folder)
 ```
 
-Before you publish it, describe the corpus and its licence here: Bertforge knows neither.
+Before you publish it, describe the data and its licence here: Bertforge knows neither.
 """

@@ -1,65 +1,15 @@
-"""`bertforge pretrain`: checks the job, starts or joins its ranks, trains, and exports."""
+"""`bertforge pretrain`: checks the job, and starts or joins its ranks."""
 
 import logging
-import signal
-from collections.abc import Callable
-from contextlib import ExitStack
 
-from bertforge.files.locks import exclusive
-from bertforge.train import checkpoints, signals
 from bertforge.train.dry_run import describe_run
-from bertforge.train.export import export_checkpoint
 from bertforge.train.launch import own_ranks
-from bertforge.train.learner import make_learner
-from bertforge.train.plan import Plan, make_plan
-from bertforge.train.ranks import Ranks
+from bertforge.train.pretrain_plan import make_plan
+from bertforge.train.run import run_rank
 from bertforge.train.run_folder import RunFolder
-from bertforge.train.saver import Saver
 from bertforge.train.settings import PretrainSettings
-from bertforge.train.tracking import Tracker
-from bertforge.train.trainer import Trainer
-from bertforge.train.watchdog import watchdog
 
 log = logging.getLogger(__name__)
-
-
-def _stop_if_told(ranks: Ranks) -> None:
-    """During start-up there is nothing to save. USR1 waits for one step, so that a requeued job gets somewhere."""
-    terminated, interrupted = ranks.any([number in signals.received for number in (signal.SIGTERM, signal.SIGINT)])
-    if terminated or interrupted:
-        log.info("stopped during start-up, as asked. The same command starts again.")
-        raise signals.Stopped(signals.EXIT_INTERRUPTED if interrupted else signals.EXIT_STOPPED)
-
-
-def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
-    _stop_if_told(ranks)  # also a barrier: every rank has checked the folder before rank 0 changes it
-    with ExitStack() as stack:
-        still_ours: Callable[[], None] = lambda: None  # noqa: E731
-        checkpoint = branch_point = None
-        if ranks.is_first:
-            still_ours = stack.enter_context(exclusive(folder.path))
-            folder.check(plan)  # again, now that no other job can be writing
-            checkpoint = checkpoints.latest_sound(folder.checkpoints)
-            branch_point = None if checkpoint else plan.branch_point()
-        learner = make_learner(plan, ranks, *ranks.from_first((checkpoint, branch_point)))
-        _stop_if_told(ranks)
-
-        tracker = None
-        if ranks.is_first:
-            summary = "{parameters:,} parameters; ranks={ranks} device={device} precision={precision} kernels={kernels}"
-            log.info(summary.format(**learner.resolved))
-            if checkpoint or branch_point:
-                log.info("resuming from %s", checkpoint or branch_point)
-            checkpoints.set_aside_later(folder.checkpoints, learner.progress.step)
-            tracker = stack.enter_context(Tracker(plan, folder, learner.progress.step, learner.resolved))
-        saver = Saver(plan, learner.engine, ranks, folder.checkpoints, still_ours)
-        trainer = Trainer(plan, ranks, learner, saver, tracker)
-        trainer.rehearse()
-        with watchdog(ranks, plan.settings.hang_seconds):
-            trainer.train()
-            if ranks.is_first:
-                export_checkpoint(checkpoints.path_of(folder.checkpoints, plan.last_step), folder.model)
-            ranks.wait_for_all()  # or ranks that had exited cleanly could hide a failed export from srun
 
 
 def run(settings: PretrainSettings, command: list[str]) -> None:

@@ -1,10 +1,12 @@
 """Where a run stands: all that a checkpoint holds besides tensors."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from bertforge.train.health import Health
+from bertforge.train.objective import Validation
 
 
 @dataclass
@@ -17,7 +19,7 @@ class Progress:
     health: Health = field(default_factory=Health)
     validation: dict[str, float | None] | None = None  # the latest
     best_step: int | None = None
-    best_loss: float | None = None
+    best_loss: float | None = None  # for a task, minus its main score
     init_loss: float | None = None  # of the model given as init, on the last phase's validation rows
 
     @classmethod
@@ -25,10 +27,10 @@ class Progress:
         values = {one.name: state[one.name] for one in dataclasses.fields(cls)}
         return dataclasses.replace(cls(**values), health=Health(**state["health"]))
 
-    def note_validation(self, metrics: dict[str, float | None]) -> bool:
+    def note_validation(self, validation: Validation) -> bool:
         """Whether it is the best so far."""
-        self.validation, loss = metrics, metrics["mlm_loss"]
-        if not (loss and loss < (self.best_loss or float("inf"))):
+        self.validation, badness = validation.metrics, validation.badness
+        if badness is None or not badness < (math.inf if self.best_loss is None else self.best_loss):
             return False
-        self.best_step, self.best_loss = self.step, loss
+        self.best_step, self.best_loss = self.step, badness
         return True

@@ -16,12 +16,29 @@ from bertforge.train.checkpoints import list_checkpoints
 from bertforge.train.plan import Plan
 
 
+def _read_rows(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        with suppress(ValueError):  # the job died while it wrote this line
+            rows.append(json.loads(line))
+    return rows
+
+
+def _append_row(path: Path, row: dict[str, Any]) -> None:
+    try:
+        with path.open("a") as file:
+            file.write(json.dumps(row, allow_nan=False) + "\n")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 class RunFolder:
     def __init__(self, out: str) -> None:
         self.path = Path(out).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self._metrics = self.path / "metrics.jsonl"
+        self._events = self.path / "events.jsonl"
         self._record = self.path / "run.json"
 
     @property
@@ -44,8 +61,8 @@ class RunFolder:
         stored = self._stored_job()
         if stored and (difference := keys.differences(stored.get("job", {}), plan.identity())):
             raise UserError(
-                f"out={self.path} holds a different run: {difference}. Keep those values, or branch "
-                "with resume_from= and another out."
+                f"out={self.path} holds a different run: {difference}. Keep those values, or "
+                + ("choose another out." if plan.config.head.outputs else "branch with resume_from= and another out.")
             )
 
     def start(self, plan: Plan, step: int) -> str:
@@ -63,19 +80,17 @@ class RunFolder:
     def read_record(self) -> tuple[str, dict[str, Any]]:
         """(the run's id, its config)"""
         if not self._record.is_file():
-            raise UserError(f"{self.path} is not a run: it has no run.json. Name the out of `bertforge pretrain`.")
+            raise UserError(f"{self.path} is not a run: it has no run.json. Name the out of `pretrain` or `finetune`.")
         return read_json(self._record)["id"], yaml.safe_load((self.path / "config.yaml").read_bytes())
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.is_file() else []:
-            with suppress(ValueError):  # the job died while it wrote this line
-                rows.append(json.loads(line))
-        return rows
+        return _read_rows(self._metrics)
 
     def append_metrics(self, row: dict[str, Any]) -> None:
-        try:
-            with self._metrics.open("a") as file:
-                file.write(json.dumps(row, allow_nan=False) + "\n")
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self._metrics)) from None
+        _append_row(self._metrics, row)
+
+    def read_events(self) -> list[dict[str, Any]]:
+        return _read_rows(self._events)
+
+    def append_event(self, row: dict[str, Any]) -> None:
+        _append_row(self._events, row)

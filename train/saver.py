@@ -12,7 +12,8 @@ from bertforge.files.errors import UserError
 from bertforge.files.outputs import PARTIAL
 from bertforge.model.published import count_parameters
 from bertforge.train import checkpoints
-from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
+from bertforge.train.engine import MOMENTS, WEIGHTS
+from bertforge.train.learner import Learner
 from bertforge.train.plan import Plan
 from bertforge.train.progress import Progress
 from bertforge.train.ranks import Ranks
@@ -27,8 +28,11 @@ def disk_needed(plan: Plan) -> int:
 
 
 class Saver:
-    def __init__(self, plan: Plan, engine: Engine, ranks: Ranks, folder: Path, still_ours: Callable[[], None]) -> None:
-        self._plan, self._engine, self._ranks, self._folder, self._still_ours = plan, engine, ranks, folder, still_ours
+    def __init__(
+        self, plan: Plan, learner: Learner, ranks: Ranks, folder: Path, still_ours: Callable[[], None]
+    ) -> None:
+        self._plan, self._learner, self._ranks, self._folder = plan, learner, ranks, folder
+        self._still_ours = still_ours
         self._last_save = time.monotonic()
 
     @property
@@ -36,8 +40,11 @@ class Saver:
         return time.monotonic() - self._last_save > 60 * (self._plan.settings.checkpoint.minutes or math.inf)
 
     def _write(self, target: Path, progress: Progress) -> None:
-        plan, engine = self._plan, self._engine
-        weights, moments = engine.gather(WEIGHTS), {name: engine.gather(name) for name in MOMENTS}
+        plan, engine = self._plan, self._learner.engine
+        weights, moments = (
+            self._learner.frozen | engine.gather(WEIGHTS),
+            {name: engine.gather(name) for name in MOMENTS},
+        )
         if not self._ranks.is_first:
             return
         self._still_ours()

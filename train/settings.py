@@ -1,9 +1,10 @@
-"""The keys of `pretrain`, `export`, `sync` and `doctor`. The groups in conf/ give the defaults that are missing."""
+"""The keys of the commands that train, and that read a run. The files in conf/ give the defaults that are missing."""
 
 from dataclasses import dataclass, field
 
 from bertforge.files.keys import REQUIRED, key
 from bertforge.preprocessing.settings import MASKINGS
+from bertforge.tasks.settings import TaskSettings
 
 
 @dataclass
@@ -18,11 +19,26 @@ class ModelSettings:
 
 @dataclass
 class OptimizerSettings:
-    name: str = key(REQUIRED, "the algorithm; choose it with optimizer=", choices=("lamb", "adamw"))
+    name: str = key(REQUIRED, "the algorithm; choose it with optimizer=", choices=("lamb", "adamw", "muon"))
     lr: float = key(REQUIRED, "peak learning rate", least=0)
     betas: list[float] = key([0.9, 0.999], "decay of the two moments", least=0, most=0.999999)
     eps: float = key(1e-6, "added to the root of the second moment", least=1e-30)
     weight_decay: float = key(0.01, "on all but biases and LayerNorm", least=0)
+    muon_scale: float = key(1.0, "with muon, the layers' matrices take this multiple of the rate", least=0)
+
+
+@dataclass
+class FinetuneOptimizerSettings(OptimizerSettings):
+    name: str = key("adamw", "the algorithm; choose it with optimizer=", choices=("lamb", "adamw", "muon"))
+    lr: float | None = key(None, "peak learning rate; null is 1e-4 for a small model and 3e-5 for Base", least=0)  # type: ignore[assignment]
+    eps: float = key(1e-8, "added to the root of the second moment", least=1e-30)
+
+
+@dataclass
+class ShortRowSettings:
+    first: int | None = key(None, "cut the first steps' rows to this many tokens; null leaves them whole", least=2)
+    hold: float = key(0.2, "share of the first phase's steps for which they stay that short", least=0, most=1)
+    until: float = key(0.6, "share of its steps by which they have grown whole", least=0, most=1)
 
 
 @dataclass
@@ -40,7 +56,7 @@ class CheckpointSettings:
     every: int = key(REQUIRED, "steps between checkpoints; 0 saves only at the end of a phase", least=0)
     minutes: float = key(30.0, "also save when this long has passed since the last; 0 does not", least=0)
     keep: int = key(3, "latest checkpoints to keep, besides each phase's last and the best", least=1)
-    best: bool = key(True, "save and keep the step with the lowest validation masked-LM loss")
+    best: bool = key(True, "save and keep the step with the best validation")
 
 
 @dataclass
@@ -75,26 +91,10 @@ class MachineSettings:
 
 
 @dataclass
-class PretrainSettings(MachineSettings):
-    data: str = key(REQUIRED, "a folder written by `bertforge preprocess`")
+class TrainSettings(MachineSettings):
     out: str = key(REQUIRED, "the run's folder; the same command on the same out resumes")
-    init: str | None = key(None, "start from this run, checkpoint, Hugging Face folder or Hub name")
-    resume_from: str | None = key(None, "branch off this checkpoint or run, keeping its step and optimizer state")
-    dry_run: bool = key(False, "check the config, data and paths, print what the run would do, and stop")
-    model: ModelSettings = field(default_factory=ModelSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
-    steps: int | None = key(None, "optimizer steps (of the first phase, if there are two)", least=1)
-    epochs: float | None = key(
-        None, "instead of steps, passes over the shards, which hold dupe_factor copies", least=1e-9
-    )
-    batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1, most=1 << 22)
-    warmup: float = key(REQUIRED, "share of the steps over which the learning rate rises", least=0, most=1)
-    decay_power: float = key(1.0, "the rate then is lr * (1 - progress) ** decay_power", least=0)
     clip_norm: float = key(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
-    fresh_masks: bool = key(False, "draw new masks each time a row is used, instead of taking the shards' own")
-    masking: str | None = key(None, "fresh masks of this kind; null is the shards'", choices=MASKINGS)
-    mask_rate: float | None = key(None, "fresh masks at this rate; null is the shards'", least=0.001, most=1)
-    phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
     seed: int = key(0, "fixes the initial weights, the order of rows and dropout", least=0, most=2**63 - 1)
     zero: int = key(1, "ZeRO stage", choices=(1, 2, 3))
     kernels: str = key("auto", "auto is Triton on a GPU and PyTorch on a CPU", choices=("auto", "triton", "torch"))
@@ -109,8 +109,51 @@ class PretrainSettings(MachineSettings):
     hang_seconds: float = key(600.0, "end the job when a rank makes no progress for this long", least=1, most=1500)
     health: HealthSettings = field(default_factory=HealthSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
-    validation: ValidationSettings = field(default_factory=ValidationSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
+
+
+@dataclass
+class PretrainSettings(TrainSettings):
+    data: str = key(REQUIRED, "a folder written by `bertforge preprocess`")
+    init: str | None = key(None, "start from this run, checkpoint, Hugging Face folder or Hub name")
+    resume_from: str | None = key(None, "branch off this checkpoint or run, keeping its step and optimizer state")
+    dry_run: bool = key(False, "check the config, data and paths, print what the run would do, and stop")
+    model: ModelSettings = field(default_factory=ModelSettings)
+    steps: int | None = key(None, "optimizer steps (of the first phase, if there are two)", least=1)
+    epochs: float | None = key(
+        None, "instead of steps, passes over the shards, which hold dupe_factor copies", least=1e-9
+    )
+    batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1, most=1 << 22)
+    warmup: float = key(REQUIRED, "share of the steps over which the learning rate rises", least=0, most=1)
+    decay_power: float = key(1.0, "the rate then is lr * (1 - progress) ** decay_power", least=0)
+    decay_share: float = key(
+        1.0, "below 1, the rate holds, and decays over this last share of the steps", least=1e-9, most=1
+    )
+    short_rows: ShortRowSettings = field(default_factory=ShortRowSettings)
+    fresh_masks: bool = key(False, "draw new masks each time a row is used, instead of taking the shards' own")
+    masking: str | None = key(None, "fresh masks of this kind; null is the shards'", choices=MASKINGS)
+    mask_rate: float | None = key(None, "fresh masks at this rate; null is the shards'", least=0.001, most=1)
+    phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+
+
+@dataclass
+class FinetuneSettings(TrainSettings, TaskSettings):
+    init: str = key(REQUIRED, "the model to tune: a finished run, a checkpoint, a Hugging Face folder or a Hub name")
+    dev: str | None = key(None, "the file to score on; null is the dev file in data, or examples held out")
+    test: str | None = key(None, "a labelled file that is scored once, by the finished model")
+    dev_share: float = key(0.1, "share of the examples to hold out if there is no dev file", least=1e-6, most=0.5)
+    group: str | None = key(None, "hold out whole groups: the rows that agree in this column")
+    head: str = key("linear", "the output layer; cnn is convolutions over the tokens", choices=("linear", "cnn"))
+    freeze: bool = key(False, "train only the head, on the frozen model's features")
+    epochs: float | None = key(None, "passes over the examples; null is 4 for a small model and 3 for Base", least=1e-9)
+    steps: int | None = key(None, "instead of epochs, optimizer steps", least=1)
+    batch_size: int | None = key(None, "examples or windows a step, over all ranks; null is 32", least=1)
+    warmup: float = key(0.1, "share of the steps over which the learning rate rises", least=0, most=1)
+    dropout: float = key(0.1, "on hidden states and attention weights", least=0, most=0.99)
+    select: str = key("last", "which epoch's model to keep; best goes by the dev score", choices=("last", "best"))
+    seeds: int = key(1, "train this many times, from seed on, and report the mean and spread", least=1, most=100)
+    optimizer: FinetuneOptimizerSettings = field(default_factory=FinetuneOptimizerSettings)
 
 
 @dataclass
@@ -123,3 +166,9 @@ class ExportSettings:
 class SyncSettings:
     run: str = key(REQUIRED, "the run's folder; the word run= may be left out")
     wandb: WandbSettings = field(default_factory=WandbSettings)
+
+
+@dataclass
+class ReportSettings:
+    runs: list[str] = key([REQUIRED], "the runs' folders; they may also be given as plain words")
+    out: str | None = key(None, "the page to write; null is report.html in the first run")

@@ -11,7 +11,7 @@ import torch
 
 from bertforge.model.config import BertConfig
 from bertforge.train.hardware import training_flops
-from bertforge.train.loader import Share
+from bertforge.train.objective import Share
 
 log = logging.getLogger(__name__)
 

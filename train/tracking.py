@@ -4,11 +4,14 @@ import dataclasses
 import logging
 import math
 import sys
+import time
 from contextlib import ExitStack
 from typing import Any
 
+import psutil
 from tqdm import tqdm
 
+from bertforge.train.objective import Validation
 from bertforge.train.plan import Plan
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.signals import Stopped
@@ -32,9 +35,12 @@ class _LogLines:
 
 
 class Tracker:
+    _process_start: float | None = psutil.Process().create_time()
+
     def __init__(self, plan: Plan, folder: RunFolder, step: int, resolved: dict[str, Any]) -> None:
         """`resolved` holds the values that the run chose for itself, such as its precision."""
-        self._folder = folder
+        self._folder, self._opened = folder, time.time()
+        self._lost_steps = max([step, *(row["step"] for row in folder.read_metrics())]) - step
         run_id = folder.start(plan, step)
         config = dataclasses.asdict(plan.settings) | {"resolved": resolved}
         self._wandb = None
@@ -61,10 +67,20 @@ class Tracker:
         self._record({"step": step, **metrics})
         self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s", False)
 
-    def record_validation(self, step: int, metrics: dict[str, Any]) -> None:
-        self._record({"step": step, **{f"val_{name}": value for name, value in metrics.items()}})
-        accuracy = 100 * (metrics["mlm_accuracy"] or 0)
-        log.info("step %d: validation masked-LM loss %.3f, accuracy %.1f%%", step, metrics["mlm_loss"], accuracy)
+    def record_validation(self, step: int, validation: Validation) -> None:
+        self._record({"step": step, **{f"val_{name}": value for name, value in validation.metrics.items()}})
+        log.info("step %d: validation %s", step, validation.summary)
+
+    def record_event(self, event: str, step: int, seconds: float, **more: int) -> None:
+        """Time that went to something other than steps."""
+        self._folder.append_event(
+            {"event": event, "step": step, "seconds": round(seconds, 3), "time": time.time(), **more}
+        )
+
+    def record_start(self, step: int) -> None:
+        # A process that trains several runs loads its libraries only for the first.
+        since, Tracker._process_start = Tracker._process_start or self._opened, None
+        self.record_event("start", step, time.time() - since, lost_steps=self._lost_steps)
 
     def __enter__(self) -> "Tracker":
         return self

@@ -1,7 +1,8 @@
-"""The pretraining loop of one rank."""
+"""The training loop of one rank."""
 
 import logging
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,12 +13,12 @@ from bertforge.preprocessing.draws import draw
 from bertforge.train import hardware, signals
 from bertforge.train.health import Health
 from bertforge.train.learner import Learner
-from bertforge.train.loader import Share, read_shares
+from bertforge.train.objective import Share, Validation
 from bertforge.train.plan import Phase, Plan
 from bertforge.train.ranks import Ranks
 from bertforge.train.saver import Saver
 from bertforge.train.speed import SpeedMeter
-from bertforge.train.steps import train_step, try_largest_micro_batch, validate
+from bertforge.train.steps import train_step, try_micro_batch
 from bertforge.train.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,9 @@ class Trainer:
         self._phases = [phase for phase in plan.phases if phase.last_step > self._progress.step]
         self._most_tokens = {
             phase: self._settings.micro_batch_tokens
-            or hardware.micro_batch_tokens(plan.config, phase.shards, learner.kind, ranks)
+            or hardware.micro_batch_tokens(
+                plan.config, phase.objective.seq_len, phase.objective.mask_rate, learner.kind, ranks
+            )
             for phase in self._phases
         }
 
@@ -56,47 +59,56 @@ class Trainer:
         """Whatever would end the run on its first day in phase 2, or at its first save, ends it now."""
         for phase in self._phases:
             log.info("%s; micro_batch_tokens=%d", phase.describe(), self._most_tokens[phase])
-            for warning in phase.warnings():
+            for warning in phase.objective.warnings(phase.batch_size):
                 log.warning(warning)
-            shards = phase.shards
-            rows = min(self._most_tokens[phase] // shards.seq_len, -(-phase.batch_size // self._ranks.size))
             with _naming_the_key(self._most_tokens[phase]):
-                try_largest_micro_batch(self._engine, rows, shards.seq_len, shards.settings["mask_rate"], self._ranks)
+                part = phase.objective.largest_part(-(-phase.batch_size // self._ranks.size), self._most_tokens[phase])
+                try_micro_batch(self._engine, phase.objective, part, self._ranks)
         if self._phases:
             self._saver.try_out(self._progress)
 
-    def _validate(self, phase: Phase) -> dict[str, float | None]:
-        return validate(self._engine, phase.shards.validation, self._most_tokens[phase], self._ranks)
+    @contextmanager
+    def _timed(self, event: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._tracker:
+            self._tracker.record_event(event, self._progress.step, time.perf_counter() - start)
+
+    def _validate(self, phase: Phase) -> Validation:
+        with self._timed("validation"):
+            return phase.objective.validate(self._engine, self._most_tokens[phase], self._ranks)
 
     def _validate_init(self) -> None:
         for phase in self._phases:
-            if len(phase.shards.validation):
-                metrics = self._validate(phase)
+            if phase.objective.can_validate:
+                validation = self._validate(phase)
                 if phase is self._phases[0] and self._tracker:
-                    self._tracker.record_validation(0, metrics)
+                    self._tracker.record_validation(0, validation)
                 if phase is self._phases[-1]:
-                    self._progress.init_loss = metrics["mlm_loss"]
+                    self._progress.init_loss = validation.badness
 
     def _step(self, phase: Phase, share: Share, speed: SpeedMeter) -> None:
         settings, progress = self._settings, self._progress
         progress.step += 1
         progress.place += phase.batch_size
         progress.tokens += int(share.all_lengths.sum())
-        progress.longest_trained = max(progress.longest_trained, phase.shards.seq_len)
+        progress.longest_trained = max(progress.longest_trained, phase.objective.seq_len)
         torch.manual_seed(int(draw(settings.seed, progress.step, self._ranks.rank)[0]))  # for dropout
-        lr, unigram_loss = phase.lr_at(progress.step), phase.shards.unigram_loss
-        result = train_step(self._engine, share, lr, self._ranks)
-        speed.count_step(share.all_lengths, result.masked)
+        lr, unigram_loss = phase.lr_at(progress.step), phase.objective.unigram_loss
+        result = train_step(self._engine, phase.objective, share, lr, self._ranks)
+        masked = result.counts[0] if phase.objective.mask_rate else 0
+        speed.count_step(share.all_lengths, masked)
 
         skipped = result.grad_norm is None
         if self._tracker:
             if self._is_due(settings.log_every, phase):
                 skips = progress.step - self._engine.counters()["updates"]
-                update = {"unigram_loss": unigram_loss, "grad_norm": result.grad_norm, "lr": lr, "skipped_steps": skips}
+                update = {"grad_norm": result.grad_norm, "lr": lr, "skipped_steps": skips, "tokens": progress.tokens}
+                update |= {} if unigram_loss is None else {"unigram_loss": unigram_loss}
                 self._tracker.record_training(progress.step, result.metrics | update | speed.report())
             self._tracker.count_step()
         progress.health.note_update(progress.step, skipped, self._learner.kind.dtype == torch.float16, settings.health)
-        if result.masked:
+        if masked and unigram_loss is not None:
             progress.health.note_loss(progress.step, result.metrics["mlm_loss"] or 0.0, unigram_loss, settings.health)
 
     def _is_due(self, every: int, phase: Phase) -> bool:
@@ -105,37 +117,36 @@ class Trainer:
     def _validate_save_or_stop(self, phase: Phase) -> None:
         settings, progress = self._settings, self._progress
         is_best = False
-        if len(phase.shards.validation) and self._is_due(settings.validation.every, phase):
-            metrics = self._validate(phase)
-            is_best = progress.note_validation(metrics) and settings.checkpoint.best
+        if phase.objective.can_validate and self._is_due(phase.validate_every, phase):
+            validation = self._validate(phase)
+            is_best = progress.note_validation(validation) and settings.checkpoint.best
             if self._tracker:
-                self._tracker.record_validation(progress.step, metrics)
+                self._tracker.record_validation(progress.step, validation)
         votes = [self._saver.is_overdue, bool(signals.received), signal.SIGINT in signals.received]
         overdue, stop, interrupted = self._ranks.any(votes)
         routine = (overdue or self._is_due(settings.checkpoint.every, phase)) and not progress.health.is_suspect
         if routine or stop or is_best or progress.step == phase.last_step:
-            self._saver.save(progress)
+            with self._timed("save"):
+                self._saver.save(progress)
         if stop and progress.step < self._plan.last_step:
             log.info("saved step %d and stopped, as asked. The same command resumes the run.", progress.step)
             raise signals.Stopped(signals.EXIT_INTERRUPTED if interrupted else signals.EXIT_STOPPED)
 
     def _train(self, phase: Phase) -> None:
-        progress, shards = self._progress, phase.shards
+        progress, objective = self._progress, phase.objective
         # A branch may have changed the batch size or the data. On the same data it goes on from the same row.
-        if progress.data != shards.fingerprint:
-            progress.data, progress.place, progress.health = shards.fingerprint, 0, Health()
-        places = range(
-            progress.place, progress.place + (phase.last_step - progress.step) * phase.batch_size, phase.batch_size
-        )
+        if progress.data != objective.fingerprint:
+            progress.data, progress.place, progress.health = objective.fingerprint, 0, Health()
         speed = SpeedMeter(self._plan.config, self._ranks.size * self._learner.resolved["peak_tflops"] * 1e12)
-        batches, edits = map(phase.rows_from, places), map(phase.edit_at, places)
-        for share in speed.timed(read_shares(shards.train, batches, self._ranks, self._most_tokens[phase], edits)):
+        for share in speed.timed(phase.shares(progress.step, progress.place, self._ranks, self._most_tokens[phase])):
             self._step(phase, share, speed)
             self._validate_save_or_stop(phase)
 
     def train(self) -> None:
         progress = self._progress
-        if self._plan.init and progress.step == 0:
+        if self._tracker:
+            self._tracker.record_start(progress.step)
+        if self._plan.init and progress.step == 0 and not self._plan.config.head.outputs:
             self._validate_init()
         for phase in self._phases:
             with _naming_the_key(self._most_tokens[phase]):

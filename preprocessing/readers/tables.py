@@ -125,8 +125,7 @@ def cut_json(file: TextFile, options: ReadOptions) -> Iterator[Section]:
 
 def cut_delimited(file: TextFile, options: ReadOptions) -> Iterator[Section]:
     dialect = delimited.sniff(file, [options.text_field])
-    name = "tsv" if dialect.separator == "\t" else "csv"
-    return _cut_table(Table(file.path, name, file.encoding, delimited.read_delimited(file, dialect)), options)
+    return _cut_table(Table(file.path, dialect.format, file.encoding, delimited.read_delimited(file, dialect)), options)
 
 
 def cut_columnar(path: Path, name: str, options: ReadOptions) -> Iterator[Section]:

@@ -8,6 +8,7 @@ import transformers
 
 from support import wandb_files
 from support.commands import REPOSITORY, bertforge, read_metrics
+from support.task_files import write_task_files
 
 SCRIPT = REPOSITORY / "slurm/pretrain_large.sh"
 INSTALLED = {"BERTFORGE": f"{sysconfig.get_path('scripts')}/bertforge"}
@@ -113,3 +114,13 @@ def test_a_lost_task_requeues_the_job_but_not_for_ever(cluster, home):
     state, log = cluster.submit("--gpus-per-node=1", SCRIPT, cwd=home, BERTFORGE=dies, BERTFORGE_RETRIES=1)
     assert state == "FAILED" and log.count("requeueing") == 1 and "node2: task 1: Killed" in log, log
     assert "is not requeued" in log
+
+
+def test_fine_tuning_takes_the_same_path(cluster, small_model, tmp_path):
+    job = ["task=ner", f"init={small_model}", f"data={write_task_files(tmp_path)}/conll", "device=cpu", "out=run"]
+    state, log = cluster.submit(
+        "--nodes=2", SCRIPT.with_name("finetune.sh"), *job, "steps=2", cwd=tmp_path, **INSTALLED
+    )
+    assert state == "COMPLETED" and "ranks=2" in log and log.count("64 examples  f1") == 1, log
+    (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    assert "val_f1" in wandb_files.history(wandb_files.read_records(file))[-1]

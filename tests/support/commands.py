@@ -56,10 +56,10 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def shared_corpus(name):
-    path = REPOSITORY.parent / "shared/data/corpora" / name
+def shared_corpus(name, kind="corpora"):
+    path = REPOSITORY.parent / "shared/data" / kind / name
     if not path.exists():
-        pytest.skip(f"needs the sample corpus {name}, which is not part of the repository")
+        pytest.skip(f"needs the sample data {name}, which is not part of the repository")
     return path
 
 

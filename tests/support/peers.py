@@ -24,6 +24,27 @@ class Lamb(torch.optim.Optimizer):
                 weight -= group["lr"] * (weight.norm() / update.norm() if group["weight_decay"] else 1) * update
 
 
+class Muon(torch.optim.AdamW):
+    """By the singular values themselves, on which the Newton-Schulz iteration is a polynomial."""
+
+    def __init__(self, groups, matrices, scale):
+        super().__init__(groups, eps=1e-6, betas=(0.9, 0.98))
+        self.momenta, self.scale = dict.fromkeys(matrices, 0), scale
+
+    @torch.no_grad()
+    def step(self):
+        rate = self.scale * self.param_groups[0]["lr"]
+        for weight in self.momenta:
+            self.momenta[weight] = 0.95 * self.momenta[weight] + weight.grad
+            u, values, v = torch.linalg.svd(weight.grad + 0.95 * self.momenta[weight], full_matrices=False)
+            values = values / values.norm()
+            for _ in range(5):
+                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            weight -= rate * (0.01 * weight + 0.2 * max(weight.shape) ** 0.5 * (u * values) @ v)
+            weight.grad = None
+        super().step()
+
+
 def plain_training(model, optimizer_name, batches, rates):
     """Trains in place, and returns each step's loss and gradient norm."""
     groups = [
@@ -31,6 +52,8 @@ def plain_training(model, optimizer_name, batches, rates):
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = Lamb(groups, {}) if optimizer_name == "lamb" else torch.optim.AdamW(groups, eps=1e-6)
+    if optimizer_name == "muon":
+        optimizer = Muon(groups, [p for p in model.bert.encoder.parameters() if p.ndim == 2], scale=2)
     losses, norms = [], []
     for rows, rate in zip(batches, rates, strict=True):
         loss = model(**padded_inputs(rows)).loss

@@ -3,9 +3,11 @@
 usage: ranks.py COUNT FUNCTION JSON_ARGUMENTS
 """
 
+import dataclasses
 import json
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,14 +16,19 @@ import torch
 
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
+from bertforge.kernels import torch_set
 from bertforge.kernels.dropout import DropoutDraw
+from bertforge.kernels.sequences import Sequences
+from bertforge.model.encoder import Embeddings
 from bertforge.model.pretraining import BertForPretraining
-from bertforge.train import pretrain, trainer
+from bertforge.train import finetune, masked_rows, pretrain, trainer
 from bertforge.train.engine import WEIGHTS, Engine
 from bertforge.train.launch import run_local_ranks
-from bertforge.train.loader import Share, read_share
+from bertforge.train.loader import read_share
+from bertforge.train.objective import Share
 from bertforge.train.placement import launched_placement
-from bertforge.train.plan import make_plan
+from bertforge.train.plan import Phase
+from bertforge.train.pretrain_plan import make_plan
 from bertforge.train.ranks import join_ranks
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.steps import train_step
@@ -46,6 +53,39 @@ def jobs(ranks, command_lines):
         pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
 
 
+def finetunes(ranks, command_lines):
+    finetune.own_ranks = lambda *_: nullcontext(ranks)
+    for arguments in command_lines:
+        finetune.run(compose_settings("finetune", parse_arguments(arguments)), [])
+        ranks.wait_for_all()
+
+
+def with_faults(ranks, arguments, folder):
+    """The same job sound, and then with each of three faults that leave a run looking normal."""
+    micro_batch, embed, attend = masked_rows.to_micro_batch, Embeddings.forward, torch_set.attention
+
+    def shifted_labels(*given):
+        micro = micro_batch(*given)
+        return dataclasses.replace(micro, masked_ids=micro.masked_ids.roll(1))
+
+    def no_positions(self, batch):
+        self.positions.data.zero_()
+        return embed(self, batch)
+
+    def leaking(qkv, sequences, dropout):
+        joined = np.add.reduceat(sequences.lengths, np.arange(0, len(sequences), 4))
+        return attend(qkv, Sequences(joined, sequences.device), dropout)
+
+    for name, fault in {
+        "sound": nullcontext(),
+        "shifted labels": patch.object(masked_rows, "to_micro_batch", shifted_labels),
+        "zeroed positions": patch.object(Embeddings, "forward", no_positions),
+        "leaking attention": patch.object(torch_set, "attention", leaking),
+    }.items():
+        with fault:
+            jobs(ranks, [[*arguments, f"out={folder}/{name}"]])
+
+
 def dropout_seeds(ranks, arguments, folder):
     """Those of the training steps. The rehearsal before them has no weight, and is the same on every rank."""
     draws, new, plan = [], DropoutDraw.new, plan_of(arguments)
@@ -61,14 +101,14 @@ def dropout_seeds(ranks, arguments, folder):
 
 def hanging(ranks, arguments):
     """Rank 1 never gets its third step's rows."""
-    shares = trainer.read_shares
+    shares = Phase.shares
 
     def stuck(*arguments):
         for step, share in enumerate(shares(*arguments), 1):
             time.sleep(600 * (ranks.rank == 1 and step == 3))
             yield share
 
-    trainer.read_shares = stuck
+    Phase.shares = stuck
     jobs(ranks, [arguments])
 
 
@@ -80,13 +120,13 @@ def _engine(plan, ranks, stage, dtype):
 def bf16_gradients(ranks, arguments, out):
     """After one step, the first moment is a tenth of the gradient."""
     plan, gradients = plan_of(arguments), {}
-    whole = read_share(plan.phases[0].shards.train, np.arange(256 * ranks.size), ranks, 10**9)
+    whole = read_share(plan.phases[0].objective.shards.train, np.arange(256 * ranks.size), ranks, 10**9)
     (rows,) = whole.parts
     for stage in (1, 2, 3):
         for count in (8, 256):
             engine = _engine(plan, ranks, stage, torch.bfloat16)
             parts = [rows.take(indexes) for indexes in np.array_split(np.arange(len(rows)), count)]
-            train_step(engine, Share(parts, whole.masked, whole.pairs, whole.all_lengths), 0.0, ranks)
+            train_step(engine, plan.phases[0].objective, Share(parts, whole.counts, whole.all_lengths), 0.0, ranks)
             gradients[f"{stage}/{count}"] = engine.gather("exp_avg")
     if ranks.is_first:
         torch.save(gradients, out)
@@ -95,14 +135,14 @@ def bf16_gradients(ranks, arguments, out):
 def infinite_gradient(ranks, arguments, out):
     """Step 2 of 3 has an infinite loss on the last rank alone."""
     plan, outcomes = plan_of(arguments), {}
-    share = read_share(plan.phases[0].shards.train, np.arange(8), ranks, 10**9)
+    share = read_share(plan.phases[0].objective.shards.train, np.arange(8), ranks, 10**9)
     for stage in (1, 2, 3):
         for dtype in (torch.float32, torch.bfloat16):
             engine, steps = _engine(plan, ranks, stage, dtype), []
             sound = engine.accumulate
             for factor in (1, float("inf") if ranks.rank == ranks.size - 1 else 1, 1):
                 engine.accumulate = lambda loss, is_last, factor=factor, sound=sound: sound(loss * factor, is_last)
-                norm = train_step(engine, share, 1e-3, ranks).grad_norm
+                norm = train_step(engine, plan.phases[0].objective, share, 1e-3, ranks).grad_norm
                 steps.append([norm, sum(float(weight.double().sum()) for weight in engine.gather(WEIGHTS).values())])
             outcomes[f"{stage}/{dtype}"] = steps
     if ranks.is_first:

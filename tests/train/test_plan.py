@@ -68,7 +68,7 @@ def test_init_grows_to_a_larger_vocabulary_and_more_positions(pretrained, corpus
     bertforge("preprocess", *settings, f"out={tmp_path}/shards")
     job = [f"data={tmp_path}/shards", f"init={pretrained}", "model.max_positions=100", "wandb.mode=disabled"]
     plan = plan_of([*job, "out=x"])
-    assert plan.last_step == math.ceil(len(plan.phases[0].shards.train) / 64), "one epoch"
+    assert plan.last_step == math.ceil(len(plan.phases[0].objective.shards.train) / 64), "one epoch"
 
     old, new = load_file(pretrained / "model.safetensors"), plan.init.weights(plan.config, plan.tokenizer)
     words, positions = (f"bert.embeddings.{name}_embeddings.weight" for name in ("word", "position"))

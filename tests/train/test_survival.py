@@ -61,7 +61,8 @@ def job(small_job):
     return [*small_job, "nproc=2", "wandb.mode=disabled"]
 
 
-def test_twenty_kills_end_in_the_bits_of_an_unbroken_run(job, two_lengths, tmp_path):
+@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.large)])
+def test_kills_end_in_the_bits_of_an_unbroken_run(kills, job, two_lengths, tmp_path):
     job = [
         *job,
         f"data={two_lengths}",
@@ -77,7 +78,7 @@ def test_twenty_kills_end_in_the_bits_of_an_unbroken_run(job, two_lengths, tmp_p
     def half_written():
         return list(out.glob("checkpoints/.step-0*.partial"))
 
-    for attempt in range(20):
+    for attempt in range(kills):
         with running(out, *job, "checkpoint.every=2", "validation.every=25") as run:
             if attempt % 4 == 3:
                 time.sleep(rng.uniform(0.1, 3))  # somewhere in start-up

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 
 import pyarrow as pa
 import pytest
@@ -18,25 +17,20 @@ from support.numerics import relative_error
 from support.peers import padded_inputs, plain_training
 
 CASES = list(itertools.product(["adamw", "lamb"], [1, 2, 3], [100_000, 48]))
+CASES += [("muon", 1, 48), ("muon", 2, 100_000), ("muon", 3, 48)]
 RATES = [0.005, 0.01, *(0.01 * (1 - step / 6) for step in range(2, 6))]
 
 
 @pytest.fixture(scope="module")
-def start(vocab, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("start")
-    shutil.copytree(vocab, folder, dirs_exist_ok=True)
-    torch.manual_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=601, hidden_size=34, num_hidden_layers=2, num_attention_heads=2, intermediate_size=53,
-        max_position_embeddings=97, initializer_range=0.1,
-    )  # fmt: skip
-    transformers.BertForPreTraining(config).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def job(small_job, start):
-    return [*small_job, f"init={start}", "model.dropout=0", "optimizer.lr=0.01", "warmup=0.33", "wandb.mode=disabled"]
+def job(small_job, small_model):
+    return [
+        *small_job,
+        f"init={small_model}",
+        "model.dropout=0",
+        "optimizer.lr=0.01",
+        "warmup=0.33",
+        "wandb.mode=disabled",
+    ]
 
 
 @pytest.fixture(scope="module", params=[1, 2])
@@ -46,6 +40,7 @@ def runs(request, job, tmp_path_factory):
         [
             *job,
             f"optimizer={name}",
+            "optimizer.muon_scale=2",
             f"zero={stage}",
             f"micro_batch_tokens={tokens}",
             f"out={folder}/{name}{stage}{tokens}",
@@ -57,10 +52,10 @@ def runs(request, job, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("optimizer", "stage", "tokens"), CASES)
-def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, start, shards):
+def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, small_model, shards):
     phase = ranks.plan_of([*job, "out=unused"]).phases[0]
-    batches = [read_rows(shards).take(phase.rows_from(12 * step)) for step in range(6)]
-    peer = transformers.BertForPreTraining.from_pretrained(start).double().eval()
+    batches = [read_rows(shards).take(phase.objective.rows_from(12 * step, 12)) for step in range(6)]
+    peer = transformers.BertForPreTraining.from_pretrained(small_model).double().eval()
     losses, norms = plain_training(peer, optimizer, batches, RATES)
     assert min(norms) > 1, "clipping must be at work"
 
@@ -68,7 +63,7 @@ def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, start,
     assert [row["lr"] for row in read_metrics(run)] == pytest.approx(RATES)
     assert [row["loss"] for row in read_metrics(run)] == pytest.approx(losses, abs=1e-5)
     assert [row["grad_norm"] for row in read_metrics(run)] == pytest.approx(norms, rel=1e-4)
-    before, expected = load_file(start / "model.safetensors"), peer.state_dict()
+    before, expected = load_file(small_model / "model.safetensors"), peer.state_dict()
     for name, weight in load_file(run / "model/model.safetensors").items():
         # Softmax ignores the keys' bias, so its exact gradient is zero and its update is rounding noise.
         floor = 0.1 if name.endswith("key.bias") else 0.0
@@ -80,7 +75,7 @@ def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, start,
 @pytest.mark.parametrize("rank_count", [1, 2])
 def test_the_number_of_micro_batches_changes_between_those_steps(rank_count, job):
     phase = ranks.plan_of([*job, "out=unused"]).phases[0]
-    lengths = (phase.shards.train.lengths(phase.rows_from(12 * step)) for step in range(6))
+    lengths = (phase.objective.shards.train.lengths(phase.objective.rows_from(12 * step, 12)) for step in range(6))
     assert len({share_out(own, rank_count, 48).shape[1] for own in lengths}) > 1
 
 
@@ -119,7 +114,7 @@ def test_a_rank_without_rows_adds_nothing_and_does_not_hang(job, tmp_path):
         assert [row["loss"] for row in read_metrics(tmp_path / f"3{stage}")] == pytest.approx(expected, abs=1e-4)
 
 
-def test_uneven_shards_train_on_any_ranks_and_validation_counts_each_row_once(job, start, shards, tmp_path):
+def test_uneven_shards_train_on_any_ranks_and_validation_counts_each_row_once(job, small_model, shards, tmp_path):
     source, tokenizer = read_rows(shards), ShardSet(shards).tokenizer
     rows = source[:42].to_pylist()
     for row in rows[:14]:  # so that some ranks have nothing masked
@@ -128,7 +123,10 @@ def test_uneven_shards_train_on_any_ranks_and_validation_counts_each_row_once(jo
     for split, part in (("train", rows[:21]), ("validation", rows[7:28])):
         (tmp_path / "data" / split).mkdir(parents=True)
         batch, edges = pa.RecordBatch.from_pylist(part, source.schema), itertools.pairwise([0, 7, 10, 10, 21])
-        entries[split] = [write_shard(tmp_path / f"data/{split}/{a}-{b}.arrow", batch[a:b]) for a, b in edges]
+        entries[split] = [
+            write_shard(tmp_path / f"data/{split}/{a}-{b}.arrow", source.schema, [batch[a:b].to_pydict()] * (a < b))
+            for a, b in edges
+        ]
     tokenizer.save(tmp_path / "data/tokenizer")
     write_manifest(tmp_path / "data", ShardSet(shards).settings, tokenizer, {"unigram_loss": 5.0}, entries)
 
@@ -138,7 +136,7 @@ def test_uneven_shards_train_on_any_ranks_and_validation_counts_each_row_once(jo
         )
     two, three = ([row["loss"] for row in read_metrics(tmp_path / count)] for count in "23")
     assert two == pytest.approx(three, abs=1e-4)
-    peer = transformers.BertForPreTraining.from_pretrained(start).eval()
+    peer = transformers.BertForPreTraining.from_pretrained(small_model).eval()
     expected = peer(**padded_inputs(read_rows(tmp_path / "data", "validation"))).loss.item()
     for count in "23":
         assert read_metrics(tmp_path / count, "val_loss")[0]["val_loss"] == pytest.approx(expected, abs=1e-5)

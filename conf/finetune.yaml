@@ -1,0 +1,10 @@
+# The keys and their types are in train/settings.py. What is null there follows from the task and the model's size.
+defaults:
+  - schema_finetune
+  - _self_
+  - optimizer: null
+
+checkpoint:
+  every: 0
+  keep: 1
+  best: false

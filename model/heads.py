@@ -1,0 +1,80 @@
+"""The encoder with one output layer for a task, and that layer's loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bertforge.kernels.dropout import dropout
+from bertforge.kernels.interface import IGNORED, Kernels
+from bertforge.kernels.torch_set import TORCH
+from bertforge.model.batch import Batch
+from bertforge.model.config import CNN_FILTERS, CNN_WIDTHS, BertConfig, Head
+from bertforge.model.encoder import Dense, Encoder
+
+_CNN_DROPOUT = 0.5
+
+
+def _sequence_of_tokens(batch: Batch) -> Tensor:
+    return (batch.positions == 0).cumsum(0) - 1
+
+
+class Convolution(Dense):
+    """Filters over `width` tokens, and each one's largest response in a sequence (Kim, 2014)."""
+
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__(width * hidden, CNN_FILTERS)
+        self.width = width
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
+        # Zeros stand in for the tokens before a sequence's first, which belong to its neighbour.
+        earlier = [x.roll(back, 0) * (batch.positions >= back)[:, None] for back in reversed(range(self.width))]
+        responses = F.relu(super().forward(torch.cat(earlier, 1)))
+        owners = _sequence_of_tokens(batch)[:, None].expand_as(responses)
+        return responses.new_zeros(len(batch.sequences), CNN_FILTERS).scatter_reduce(0, owners, responses, "amax")
+
+
+class BertForTask(nn.Module):
+    def __init__(self, config: BertConfig, kernels: Kernels = TORCH) -> None:
+        super().__init__()
+        self.config, self.kernels, head = config, kernels, config.head
+        self.encoder = Encoder(config, kernels)
+        if head.is_pooled:
+            self.pooler = Dense(config.hidden, config.hidden)
+        if head.kind == "cnn":
+            self.convolutions = nn.ModuleList(Convolution(config.hidden, width) for width in CNN_WIDTHS)
+        if head.outputs:
+            self.output = Dense(head.inputs(config.hidden), head.outputs)
+
+    def train(self, mode: bool = True) -> "BertForTask":
+        super().train(mode)
+        # Frozen features are the same in training as afterwards.
+        self.encoder.train(mode and self.encoder.embeddings.tokens.requires_grad)
+        return self
+
+    def pool(self, x: Tensor, batch: Batch) -> Tensor:
+        return torch.tanh(self.pooler(x.index_select(0, batch.sequences.offsets[:-1])))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits: [tokens, outputs] for tags and spans, else [sequences, outputs]."""
+        x, head = self.encoder(batch), self.config.head
+        if head.kind == "cnn":
+            x = torch.cat([convolution(x, batch) for convolution in self.convolutions], 1)
+        elif head.is_pooled:
+            x = self.pool(x, batch)
+        rate = {"cnn": _CNN_DROPOUT, "span": 0.0}.get(head.kind, self.config.dropout)
+        return self.output(dropout(x, rate if self.training else 0.0))
+
+
+def task_loss(head: Head, logits: Tensor, batch: Batch, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """(summed loss, correct predictions). A span's targets are [sequences, 2], and count half each."""
+    logits = logits.float()
+    if head.is_regression:
+        return F.mse_loss(logits[:, 0], targets.float(), reduction="sum"), logits.new_zeros(())
+    if head.kind == "choice":
+        logits = logits.view(len(targets), -1)
+    elif head.kind == "span":
+        padded = logits.new_full((len(targets), batch.sequences.longest, 2), float("-inf"))
+        logits = padded.index_put((_sequence_of_tokens(batch), batch.positions), logits)
+    share = 0.5 if head.kind == "span" else 1.0
+    loss = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+    return share * loss, share * (logits.argmax(1) == targets).sum()

@@ -1,0 +1,103 @@
+"""Vectors for texts, words or tokens. A long text is covered by overlapping windows, so none is truncated."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertforge.files.errors import UserError
+from bertforge.model.batch import Batch
+from bertforge.model.config import Head
+from bertforge.preprocessing.ragged import offsets_of
+from bertforge.tasks.rows import Rows, Windows, device_of
+from bertforge.tasks.settings import FeatureSettings
+from bertforge.tasks.trained import Trained
+
+FEATURES = Head("features")
+
+
+@dataclass(frozen=True)
+class Vectors:
+    vectors: np.ndarray
+    texts: np.ndarray  # by vector, the index of its text
+    columns: dict[str, Any]  # for words and tokens: their spelling, start and end
+    windowed: int  # texts that took several windows
+
+
+def check_pooler(trained: Trained) -> None:
+    if trained.lacking(FEATURES):
+        raise UserError(f"{trained.source} has no pooler. Use pooling=cls or pooling=mean.")
+
+
+class Featurizer:
+    def __init__(self, trained: Trained, settings: FeatureSettings) -> None:
+        count = trained.config.layers
+        if wrong := [layer for layer in settings.layers if not -count - 1 <= layer <= count]:
+            raise UserError(f"layers has {wrong[0]}, but {trained.source} has layers 0 to {count}. Choose from those.")
+        self._layers = [layer % (count + 1) for layer in settings.layers]
+        if settings.pooling != "mean" and settings.unit != "text":
+            raise UserError(f"pooling={settings.pooling} gives a vector for a text. Leave it out, or set unit=text.")
+        if settings.pooling == "pooler":
+            check_pooler(trained)
+            if self._layers != [count]:
+                raise UserError("the pooler takes the last layer. Leave layers out, or set pooling=cls.")
+        self._settings, self._tokenizer, self._max_len = settings, trained.tokenizer, trained.max_len(settings.max_len)
+        self.width = trained.config.hidden * (len(self._layers) if settings.combine == "concat" else 1)
+
+    def _states(self, model: Any, batch: Batch) -> Tensor:
+        """[tokens, width], or [sequences, width] from the pooler."""
+        states = itertools.islice(model.encoder.states(batch), max(self._layers) + 1)
+        kept = {layer: state for layer, state in enumerate(states) if layer in self._layers}
+        chosen = [kept[layer] for layer in self._layers]
+        if self._settings.pooling == "pooler":
+            return model.pool(chosen[0], batch)
+        return torch.cat(chosen, 1) if self._settings.combine == "concat" else torch.stack(chosen).float().sum(0)
+
+    def _means(self, model: Any, rows: Rows, groups: np.ndarray, count: int) -> np.ndarray:
+        """The mean state of each group. `groups` is by token, or by row for the pooler; -1 is no group."""
+        sums, done = torch.zeros(count + 1, self.width), 0
+        for chosen in rows.in_batches(device_of(model)):
+            states = self._states(model, rows.batch(chosen, device_of(model))).float().cpu()
+            sums.index_add_(0, torch.from_numpy(groups[done : done + len(states)] + 1), states)
+            done += len(states)
+        return sums[1:].div_(torch.from_numpy(np.bincount(groups + 1, minlength=count + 1)[1:, None])).numpy()
+
+    @torch.no_grad()
+    def __call__(self, model: Any, texts: Sequence[str]) -> Vectors:
+        settings, tokenizer = self._settings, self._tokenizer
+        placed = [] if settings.unit == "text" else list(tokenizer.encode_with_places(texts))
+        ids, lengths = tokenizer.encode(texts)
+        windows, bounds = Windows.over(lengths, self._max_len - 2, settings.stride), offsets_of(lengths)
+        rows = Rows.of(ids, windows.segments(bounds), None, tokenizer)
+        windowed = int(np.count_nonzero(lengths > self._max_len - 2))
+
+        # A text's tokens as `transformers` has them: the first window's [CLS], each piece once, the last one's [SEP].
+        first_rows = np.searchsorted(rows.owners, np.arange(len(texts) + 1))
+        ends = np.stack([rows.offsets[first_rows[:-1]], rows.offsets[first_rows[1:]] - 1], 1).ravel()
+        seams = np.repeat(bounds, 2)[1:-1]
+        places, owners = np.insert(windows.own_places(rows), seams, ends), np.repeat(np.arange(len(texts)), lengths + 2)
+        groups = np.full(len(rows.ids), -1)
+        if settings.unit == "text":
+            if settings.pooling == "mean":
+                groups[places] = owners
+            else:
+                groups[rows.offsets[:-1]] = rows.owners
+            groups = rows.owners if settings.pooling == "pooler" else groups
+            return Vectors(self._means(model, rows, groups, len(texts)), np.arange(len(texts)), {}, windowed)
+
+        spans = np.concatenate([one.spans for one in placed])
+        if settings.unit == "token":
+            groups[places], spans = np.arange(len(places)), np.insert(spans, seams, 0, axis=0)
+            spelt = [tokenizer.pieces[index] for index in rows.ids[places]]
+        else:
+            opens = np.concatenate([np.diff(one.words, prepend=-1) != 0 for one in placed])
+            groups[windows.own_places(rows)], firsts = np.cumsum(opens) - 1, np.flatnonzero(opens)
+            spans = np.stack([spans[firsts, 0], spans[np.append(firsts, len(opens))[1:] - 1, 1]], 1)
+            owners = np.repeat(np.arange(len(texts)), lengths)[firsts]
+            spelt = [texts[owner][start:end] for owner, (start, end) in zip(owners.tolist(), spans, strict=True)]
+        columns = {settings.unit: spelt, "start": spans[:, 0], "end": spans[:, 1]}
+        return Vectors(self._means(model, rows, groups, len(owners)), owners, columns, windowed)

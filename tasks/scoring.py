@@ -1,0 +1,111 @@
+"""A fine-tuned model at work: its predictions, its scores beside the trivial ones, and those as a table."""
+
+import dataclasses
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from bertforge.files.errors import UserError
+from bertforge.model.config import Head
+from bertforge.tasks.catalogue import make_task
+from bertforge.tasks.examples import Dataset, Scores, Task
+from bertforge.tasks.rows import Rows, logits_of
+from bertforge.tasks.settings import InferenceSettings, TaskSettings
+from bertforge.tasks.trained import Trained
+
+log = logging.getLogger(__name__)
+
+_KINDS = {"ner": "tokens", "squad": "span", "choice": "choice"}
+
+
+def _task_name(trained: Trained, wanted: str | None) -> str:
+    head = trained.config.head
+    by_kind = {kind: name for name, kind in _KINDS.items()}.get(
+        head.kind, "regress" if head.is_regression else "classify"
+    )
+    name = wanted or head.task or by_kind
+    fits = _KINDS.get(name, "regress" if name in ("stsb", "regress") else "classify") in (head.kind, by_kind)
+    if not head.outputs or not fits or any("pooler" in one or "bert." not in one for one in trained.lacking(head)):
+        has = f"one for task={head.task or by_kind}" if head.outputs and not fits else "none"
+        raise UserError(
+            f"{trained.source} has no head for {f'task={name}' if wanted else 'a task'} (it has {has}). "
+            f"Train one with: bertforge finetune task={wanted or 'TASK'} {trained.source} data=... out=..."
+        )
+    return name
+
+
+def main_scores(scores: Scores) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if isinstance(value, float)}
+
+
+def report_truncation(data: Dataset, rows: Rows, head: Head) -> None:
+    if rows.truncated:
+        remedy = "Raise max_len" + ", or set windows=true" * (head.task in ("classify", "regress") and not head.paired)
+        log.warning(
+            f"{data.name}: {rows.truncated:,} of {len(data):,} examples are truncated "
+            f"at max_len={head.max_len}. {remedy}"
+        )
+
+
+class Predictor:
+    def __init__(self, trained: Trained, settings: TaskSettings, machine: InferenceSettings) -> None:
+        self.task: Task = make_task(_task_name(trained, settings.task), settings)
+        head = trained.config.head
+        max_len = settings.max_len or head.max_len
+        self.head = dataclasses.replace(
+            head,
+            task=self.task.name,
+            max_len=trained.max_len(max_len or None, self.task.usual_length),
+            windows=head.windows if settings.windows is None else settings.windows,
+        )
+        self._trained, self._machine = trained, machine
+        self._model: Any = None
+
+    def predict(self, data: Dataset) -> tuple[list[Any], Rows]:
+        rows = self.task.encode(data, self.head, self._trained.tokenizer)  # bad input shows before the model is loaded
+        report_truncation(data, rows, self.head)
+        self._model = self._model or self._trained.load(self.head, self._machine)
+        with tqdm(total=len(rows), unit="row", delay=5, mininterval=1 if sys.stderr.isatty() else 30) as bar:
+            logits = logits_of(self._model, rows, bar.update)
+        if not np.isfinite(logits).all():
+            raise UserError(
+                f"{self._trained.source} gives outputs that are not finite. If precision is fp16, use fp32."
+            )
+        return self.task.decode(data, rows, logits, self.head), rows
+
+    def evaluate(self, data: Dataset) -> Scores:
+        predictions, rows = self.predict(data)
+        scores = self.task.score(data, predictions, self.head)
+        if scores["constant_prediction"]:
+            log.warning("%s: the model predicts one class, or one answer, for every example", data.name)
+        baseline = main_scores(self.task.score(data, self.task.trivial(data, self.head), self.head))
+        counts = {"examples": len(data), "truncated": rows.truncated, "skipped": len(data.skipped)}
+        return {"task": self.task.name, **counts, **scores, "baseline": baseline}
+
+
+def _score_cell(name: str, scores: Scores) -> str:
+    spread = f" ± {scores['spread'][name]:.2f}" if "spread" in scores else ""
+    return f"{name} {scores[name]:.2f}{spread} (baseline {scores['baseline'][name]:.2f})"
+
+
+def score_table(results: Mapping[str, Scores]) -> str:
+    """A line for each result. The baseline always gives the commonest class, or the mean."""
+    flat = dict(results)
+    for title, scores in results.items():
+        flat |= {f"{title} {part}": scores[part] for part in ("mismatched", "test") if part in scores}
+    lines, width = [], max(map(len, flat))
+    for title, scores in flat.items():
+        cells = "  ".join(_score_cell(name, scores) for name in scores["baseline"])
+        lines.append(f"{title:<{width}}  {scores['examples']:>6,} examples  {cells}")
+        for label, one in scores.get("classes", {}).items():
+            shown = "".join(character if character.isprintable() else " " for character in label)
+            lines.append(
+                "  {:<16} precision {precision:6.2f}  recall {recall:6.2f}  f1 {f1:6.2f}  {examples:,} examples".format(
+                    shown, **one
+                )
+            )
+    return "\n".join(lines)

@@ -1,0 +1,56 @@
+"""What the one training loop needs to know of what it teaches: masked rows in pretraining, or a task's examples."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertforge.train.engine import Engine
+from bertforge.train.ranks import Ranks
+
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a batch."""
+
+    parts: list[Any]  # a micro-batch each
+    counts: list[int]  # for each of the losses, how many predictions it has on this rank
+    all_lengths: np.ndarray  # of the whole batch's rows
+
+
+@dataclass(frozen=True)
+class Validation:
+    metrics: Metrics
+    badness: float | None  # what the best step has least of
+    summary: str
+
+
+class Objective(Protocol):
+    seq_len: int  # most tokens in a sequence
+    mask_rate: float  # share of the tokens that reach the vocabulary head
+    fingerprint: str
+    unigram_loss: float | None  # if there is one, the masked-LM loss is watched for trouble
+    can_validate: bool
+
+    def describe(self, rows: int) -> str:
+        """What training on so many rows amounts to."""
+
+    def warnings(self, batch_size: int) -> Iterator[str]: ...
+
+    def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
+        """Of the batch that follows `place` rows taken, when the share `progress` of the phase is done."""
+
+    def largest_part(self, rows: int, most_tokens: int) -> Any:
+        """A micro-batch of at most `rows` rows that takes as much memory as any."""
+
+    def loss_sums(self, engine: Engine, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each of the losses, (its sum, the correct predictions)."""
+
+    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics: ...
+
+    def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation: ...
