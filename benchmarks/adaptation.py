@@ -75,8 +75,10 @@ def main() -> None:
     task = ["task=sst2", f"data={folder}/labelled.jsonl", f"dev={options.data}/tasks/glue/SST-2/dev.tsv", "seeds=3"]
     task += ["epochs=3", "batch_size=32", "optimizer.lr=3e-4"]
     for number, (name, init) in enumerate(models.items()):
-        measured = (("books", books, "validation"), ("reviews", held_out, "train"))
-        losses = [study.remembered(f"loss-{number}-{text}", partial(_loss, init, *where)) for text, *where in measured]
+        measured = {"books": (books, "validation"), "reviews": (held_out, "train")}
+        losses = [
+            study.remembered(f"loss-{number}-{text}", partial(_loss, init, *where)) for text, where in measured.items()
+        ]
         scores[name] = finetune(folder / f"tuned-{number}", f"init={init}", *task)["by_seed"]["accuracy"]
         gain = f" ({against(scores[name], scores['as published'])})" * bool(number)
         rows.append([name, *(f"{loss:.2f}" for loss in losses), mean_and_spread(scores[name]) + gain])

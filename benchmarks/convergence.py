@@ -89,7 +89,7 @@ def main() -> None:
     off = [side[0.0, 0][-1][1] for side in (ours, peer)]
     on = [[side[0.1, seed][-1][1] for seed in SEEDS] for side in (ours, peer)]
     gap, limit = statistics.fmean(on[0]) - statistics.fmean(on[1]), max(0.03, 3 * standard_error(*on))
-    rows = [
+    rows: list[list[object]] = [
         ["dropout off", *(f"{loss:.4f}" for loss in off), f"{off[0] - off[1]:+.4f}", 0.02],
         ["dropout 0.1, three seeds", *(mean_and_spread(losses, 4) for losses in on), f"{gap:+.4f}", f"{limit:.2g}"],
     ]

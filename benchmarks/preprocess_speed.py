@@ -23,7 +23,7 @@ from bertforge.files.hub import ModelSource
 from bertforge.preprocessing.corpus import find_corpus
 from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
-from bertforge.preprocessing.tokenizer import load_tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The entry point: runs a command, and turns however it ends into at most one line and an exit code."""
 
 import errno
+import gc
 import io
 import os
 import signal
@@ -8,7 +9,7 @@ import sys
 import time
 
 from bertforge.files.errors import LostRankError, UserError
-from bertforge.files.processes import die_with_parent
+from bertforge.files.processes import collect_garbage_less_often, die_with_parent
 from bertforge.train import signals
 from bertforge.train.placement import launched_placement
 
@@ -39,6 +40,7 @@ def _report(error: UserError | OSError, rank: int) -> None:
 
 def main() -> int:
     die_with_parent()
+    collect_garbage_less_often()
     trains = sys.argv[1:2] in (["pretrain"], ["finetune"])
     if trains:
         signals.defer_stop_signals()  # before the slow imports below
@@ -69,4 +71,5 @@ def main() -> int:
     finally:
         if trains:
             signals.handle_stop_signals(signal.SIG_IGN)  # Python's shutdown would make them fatal again
+        gc.freeze()  # or the shutdown would spend a second on searching the libraries for garbage
     return 0

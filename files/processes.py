@@ -1,6 +1,7 @@
 """What a job knows about its share of the machine, and how its child processes end with it."""
 
 import ctypes
+import gc
 import os
 import signal
 import socket
@@ -23,6 +24,11 @@ def usable_cores() -> int:
 def process_name() -> str:
     """Tells this thread from all others of a job, on any node and in any earlier attempt."""
     return f"{socket.gethostname()}-{threading.get_native_id()}-{_STARTED:x}"
+
+
+def collect_garbage_less_often() -> None:
+    """At Python's own setting, a fifth of the time that torch or Beam takes to import goes to the collector."""
+    gc.set_threshold(50_000, 50)
 
 
 def die_with_parent() -> None:

@@ -17,7 +17,8 @@ class Head:
     task: str | None = None
     max_len: int = 0
     windows: bool = False
-    paired: bool | None = None
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
     may_abstain: bool | None = None
 
     @property

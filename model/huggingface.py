@@ -66,7 +66,7 @@ def _read_head(stored: dict[str, Any], path: Path) -> Head:
     if stored.get("problem_type") == "multi_label_classification":
         return Head()  # no task here reads its outputs rightly
     has_labels = head.kind in ("sequence", "cnn", "tokens") and len(labels) > 1
-    return dataclasses.replace(head, labels=labels if has_labels else ())
+    return dataclasses.replace(head, labels=labels if has_labels else (), text_columns=tuple(head.text_columns))
 
 
 def _describe_head(head: Head) -> dict[str, Any]:

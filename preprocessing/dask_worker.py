@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bertforge.files.processes import die_with_parent
+from bertforge.files.processes import collect_garbage_less_often, die_with_parent
 
 
 async def _serve(address: str, credentials: Path) -> None:
@@ -35,6 +35,7 @@ async def _serve(address: str, credentials: Path) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
+    collect_garbage_less_often()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the job's to report
     asyncio.run(_serve(sys.argv[1], Path(sys.argv[2])))
     os._exit(0)  # without waiting for an item that nobody needs any more

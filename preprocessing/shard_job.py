@@ -24,7 +24,8 @@ from bertforge.preprocessing.corpus_report import CorpusReport
 from bertforge.preprocessing.gather import Bucket, gather
 from bertforge.preprocessing.scratch import Scratch, resumable_scratch
 from bertforge.preprocessing.settings import CorpusSettings, PreprocessSettings
-from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
+from bertforge.preprocessing.tokenizer import Tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 from bertforge.preprocessing.tokenizing import tokenize
 from bertforge.preprocessing.work_items import Division
 

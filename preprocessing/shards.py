@@ -20,7 +20,8 @@ from bertforge.files.outputs import new_file, write_text
 from bertforge.files.processes import process_name
 from bertforge.files.text import read_json
 from bertforge.preprocessing.ragged import offsets_of
-from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
+from bertforge.preprocessing.tokenizer import Tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -15,7 +15,8 @@ from bertforge.preprocessing.corpus import find_corpus
 from bertforge.preprocessing.corpus_report import passed_over
 from bertforge.preprocessing.settings import VocabSettings
 from bertforge.preprocessing.tally import Tally
-from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, assemble, load_tokenizer, wordpiece
+from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, assemble, wordpiece
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 from bertforge.preprocessing.work_items import Division
 
 log = logging.getLogger(__name__)

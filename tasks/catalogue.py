@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bertforge.files.errors import UserError
 from bertforge.files.records import plain_name
+from bertforge.model.config import Head
 from bertforge.tasks.choice import ChoiceTask
 from bertforge.tasks.examples import Task
 from bertforge.tasks.glue import GLUE
@@ -20,14 +21,14 @@ _SPLIT_WORDS = {
 }
 
 
-def make_task(name: str, settings: TaskSettings, group_column: str | None = None) -> Task:
+def make_task(name: str, settings: TaskSettings, group_column: str | None = None, tuned: Head | None = None) -> Task:
     if group_column and name not in ("classify", "regress", *GLUE):
         raise UserError(f"group={group_column} has no effect on task={name}. Leave it out, and name a file with dev=.")
     if name == "ner":
         return TaggingTask(settings)
     if name == "squad":
         return SpanTask(settings)
-    return ChoiceTask(settings) if name == "choice" else SentenceTask(name, settings, group_column)
+    return ChoiceTask(settings) if name == "choice" else SentenceTask(name, settings, group_column, tuned or Head())
 
 
 def existing(setting: str, given: str | None) -> Path:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -37,6 +37,8 @@ class Dataset:
     examples: list[Example]
     unit: str = "line"
     skipped: list[int] = field(default_factory=list)  # the numbers of broken rows
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -50,7 +52,7 @@ class Dataset:
         self.examples.append(example)
 
     def part(self, chosen: Iterable[int]) -> "Dataset":
-        return Dataset(self.name, [self.examples[index] for index in chosen], self.unit)
+        return replace(self, examples=[self.examples[index] for index in chosen], skipped=[])
 
 
 class Task(Protocol):

@@ -44,7 +44,9 @@ def main_scores(scores: Scores) -> dict[str, float]:
 
 def report_truncation(data: Dataset, rows: Rows, head: Head) -> None:
     if rows.truncated:
-        remedy = "Raise max_len" + ", or set windows=true" * (head.task in ("classify", "regress") and not head.paired)
+        remedy = "Raise max_len" + ", or set windows=true" * (
+            head.task in ("classify", "regress") and len(head.text_columns) < 2
+        )
         log.warning(
             f"{data.name}: {rows.truncated:,} of {len(data):,} examples are truncated "
             f"at max_len={head.max_len}. {remedy}"
@@ -53,7 +55,7 @@ def report_truncation(data: Dataset, rows: Rows, head: Head) -> None:
 
 class Predictor:
     def __init__(self, trained: Trained, settings: TaskSettings, machine: InferenceSettings) -> None:
-        self.task: Task = make_task(_task_name(trained, settings.task), settings)
+        self.task: Task = make_task(_task_name(trained, settings.task), settings, tuned=trained.config.head)
         head = trained.config.head
         max_len = settings.max_len or head.max_len
         self.head = dataclasses.replace(

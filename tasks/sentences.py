@@ -31,7 +31,9 @@ MOST_CLASSES = 10_000
 class SentenceTask:
     usual_length: int | None = 128
 
-    def __init__(self, name: str, settings: TaskSettings, group_column: str | None = None) -> None:
+    def __init__(self, name: str, settings: TaskSettings, group_column: str | None, tuned: Head) -> None:
+        """A model that was `tuned` on certain columns reads those again, where a file has them."""
+        self._tuned = tuned
         self.name, self._settings, self._group_column, self._glue = name, settings, group_column, GLUE.get(name)
         self._is_regression = name in ("stsb", "regress")
 
@@ -43,12 +45,16 @@ class SentenceTask:
         group = self._group_column and columns.told_column("group", self._group_column, sample, path)
         if glue and glue.bare_columns and not settings.text_column and {*glue.bare_columns} <= {*sample[0]}:
             return glue.bare_columns[:-1], glue.bare_columns[-1] if labelled else None, group
-        texts = columns.find_texts(sample, path, settings.text_column, settings.pair_column)
+        texts, names = self._tuned.text_columns, {*columns.names_in(sample)}
+        if settings.text_column or not texts or not names >= {*texts} or texts[0].isdecimal():
+            texts = columns.find_texts(sample, path, settings.text_column, settings.pair_column)
         if glue and len(texts) != 1 + glue.is_paired:
             wanted = "a pair of texts" if glue.is_paired else "one text"
             raise UserError(f"{path}: task={self.name} takes {wanted}, not {listed(texts)}. Is this the task's file?")
         if labelled:
-            label = columns.find_label(sample, path, settings.label_column, (*texts, group), self._is_regression)
+            told = settings.label_column or (self._tuned.label_column if texts == self._tuned.text_columns else None)
+            told = told if settings.label_column or told in names else None
+            label = columns.find_label(sample, path, told, (*texts, group), self._is_regression)
         if not glue:
             log.info("%s: text from %s%s", path, listed(texts), f", label from {listed([label])}" if label else "")
         return texts, label, group
@@ -59,7 +65,7 @@ class SentenceTask:
             lines = list(TextFile.open(path, settings.encoding).lines())
             if lines and "\t" not in lines[0][1].strip():  # one text a line
                 return Dataset(str(path), [Example(number, (line,)) for number, line in lines])
-        told = filter(None, (settings.text_column, settings.label_column))
+        told = filter(None, (settings.text_column, settings.label_column, *self._tuned.text_columns))
         table = open_table(path, settings.encoding, (*columns.EXPECTED, *told), literal_quotes=bool(self._glue))
         sample, records = sample_of(table)
         texts, label, group = self._columns(sample, path, labelled)
@@ -86,18 +92,22 @@ class SentenceTask:
             raise data.error(
                 data.examples[-1].number, "the last row is a spreadsheet's total, not an example. Remove it."
             )
+        data.text_columns, data.label_column = texts, label
         return data
 
     def new_head(self, train: Dataset) -> Head:
+        return Head("sequence", self._labels(train), text_columns=train.text_columns, label_column=train.label_column)
+
+    def _labels(self, train: Dataset) -> tuple[str, ...]:
         targets = [example.target for example in train.examples]
         if self._is_regression:
             if not 0.05 < np.std(targets) < 20:
                 log.warning(
                     "the labels' spread is %.3g, and a model learns best at about 1. Rescale them", np.std(targets)
                 )
-            return Head("sequence")
+            return ()
         if self._glue:
-            return Head("sequence", self._glue.labels)
+            return self._glue.labels
         spellings: dict[str, str] = {}  # the commonest of those that differ in letter case alone
         for label, _ in Counter(targets).most_common():
             spellings.setdefault(label.casefold(), label)
@@ -108,7 +118,7 @@ class SentenceTask:
                 "or use task=regress for numbers."
             )
         is_numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in spellings)
-        return Head("sequence", tuple(sorted(spellings.values(), key=float if is_numeric else str.casefold)))
+        return tuple(sorted(spellings.values(), key=float if is_numeric else str.casefold))
 
     def _label_indexes(self, head: Head) -> dict[str, int]:
         """By the label as a file may spell it. Another trainer's model may have LABEL_0, or another order."""
@@ -137,8 +147,12 @@ class SentenceTask:
 
     def encode(self, data: Dataset, head: Head, tokenizer: Tokenizer) -> Rows:
         texts = [list(column) for column in zip(*(example.texts for example in data.examples), strict=True)]
-        if head.paired not in (None, len(texts) == 2):
-            wanted = "pairs of texts. Set text_column and pair_column" if head.paired else "one text. Set text_column"
+        if self._glue and head.labels[:1] == ("LABEL_0",):
+            log.warning("init does not name its labels, so they are taken to be %s", listed(self._glue.labels))
+        if len(head.text_columns) not in (0, len(texts)):
+            wanted = (
+                "pairs of texts. Set text_column and pair_column" if len(texts) == 1 else "one text. Set text_column"
+            )
             raise UserError(f"{data.name}: the model was trained on {wanted}.")
         if not head.windows:
             rows = truncated_rows(texts[0], texts[1] if len(texts) > 1 else None, tokenizer, head.max_len)

@@ -16,7 +16,8 @@ from bertforge.kernels.devices import DTYPES, claim_device, device_type
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig, Head
 from bertforge.model.published import published_tensors
-from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
+from bertforge.preprocessing.tokenizer import Tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 from bertforge.tasks.settings import InferenceSettings
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from pathlib import Path
 from bertforge.files import outputs
 from bertforge.files.hub import ModelSource
 from bertforge.model import huggingface
-from bertforge.preprocessing.tokenizer import load_tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 from bertforge.train import checkpoints
 from bertforge.train.model_card import model_card
 from bertforge.train.settings import ExportSettings

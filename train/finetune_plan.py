@@ -80,14 +80,13 @@ def _head(settings: FinetuneSettings, task: Task, train: Dataset, init: Origin) 
         raise UserError(
             f"head=cnn and windows=true are for a text's class or number, not task={task.name}. Leave them out."
         )
-    paired = len(train.examples[0].texts) == 2 if head.kind == "sequence" else None
-    if (paired or head.kind in ("span", "choice")) and init.config.segments < 2:
+    if (len(head.text_columns) == 2 or head.kind in ("span", "choice")) and init.config.segments < 2:
         raise UserError(f"{init.source} has one segment embedding, and task={task.name} has pairs. Use another model.")
     kind, max_len = "cnn" if settings.head == "cnn" else head.kind, init.max_len(settings.max_len, task.usual_length)
     # A model that has this very head goes on with it, and so keeps its order of labels.
     labels = init.config.head.labels if set(init.config.head.labels) == set(head.labels) else head.labels
     return dataclasses.replace(
-        head, kind=kind, labels=labels, task=task.name, max_len=max_len, windows=bool(settings.windows), paired=paired
+        head, kind=kind, labels=labels, task=task.name, max_len=max_len, windows=bool(settings.windows)
     )
 
 

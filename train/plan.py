@@ -14,7 +14,8 @@ from bertforge.files.keys import differences
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
 from bertforge.model.published import PublishedTensor, published_tensors
-from bertforge.preprocessing.tokenizer import Tokenizer, load_tokenizer
+from bertforge.preprocessing.tokenizer import Tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 from bertforge.train import checkpoints
 from bertforge.train.objective import Objective, Share
 from bertforge.train.origin import Origin

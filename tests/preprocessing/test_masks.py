@@ -3,7 +3,7 @@ import pytest
 
 from bertforge.files.hub import ModelSource
 from bertforge.preprocessing.masks import Masking, masked_columns
-from bertforge.preprocessing.tokenizer import load_tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 from bertforge.files.errors import UserError
 from bertforge.preprocessing import scatter, shard_job, work_items
 from bertforge.preprocessing.readers import sections
-from bertforge.preprocessing.settings import PreprocessSettings, SourceSettings
+from bertforge.preprocessing.settings import DaskSettings, PreprocessSettings, SourceSettings
 from support.commands import BERTFORGE, bertforge, contents, environment, error_of, read_rows
 
 WORDS = 30_000
@@ -166,6 +166,15 @@ def test_a_disk_that_is_too_small_is_refused_before_any_work(corpus, vocab, tmp_
         preprocess(corpus, tmp_path, vocab)
     assert not list(tmp_path.rglob("tokens-*"))
     assert (preprocess(corpus, tmp_path, vocab, check_disk=False) / "manifest.json").exists()
+
+
+def test_a_users_own_dask_cluster_gives_the_same_bytes(corpus, vocab, tmp_path):
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp", "scheduler_port": 0}
+    with LocalCluster(n_workers=1, processes=False, **options) as cluster:
+        out = preprocess(corpus, tmp_path / "dask", vocab, runner="dask", dask=DaskSettings(cluster.scheduler_address))
+    assert contents(out) == contents(preprocess(corpus, tmp_path / "local", vocab))
 
 
 def test_duplicates_are_dropped_unless_kept_on_purpose(vocab, tmp_path):

@@ -10,7 +10,7 @@ from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.preprocessing import vocab_job, word_counts
 from bertforge.preprocessing.settings import VocabSettings
-from bertforge.preprocessing.tokenizer import load_tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 from support.commands import bertforge, contents, error_of, hub_model
 
 AWKWARD = [

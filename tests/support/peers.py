@@ -51,9 +51,10 @@ def plain_training(model, optimizer_name, batches, rates):
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = Lamb(groups, {}) if optimizer_name == "lamb" else torch.optim.AdamW(groups, eps=1e-6)
     if optimizer_name == "muon":
         optimizer = Muon(groups, [p for p in model.bert.encoder.parameters() if p.ndim == 2], scale=2)
+    else:
+        optimizer = Lamb(groups, {}) if optimizer_name == "lamb" else torch.optim.AdamW(groups, eps=1e-6)
     losses, norms = [], []
     for rows, rate in zip(batches, rates, strict=True):
         loss = model(**padded_inputs(rows)).loss

@@ -10,7 +10,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.model.config import Head
-from bertforge.preprocessing.tokenizer import load_tokenizer
+from bertforge.preprocessing.tokenizer_files import load_tokenizer
 from bertforge.tasks import catalogue, conll, holdout, squad
 from bertforge.tasks.settings import TaskSettings
 from support.commands import shared_corpus

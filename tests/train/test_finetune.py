@@ -181,7 +181,7 @@ def test_a_resumed_run_ends_in_the_same_bits(runs, job, tmp_path):
 
 
 def test_predict_writes_a_row_for_each_and_no_formula(runs, files, tmp_path):
-    (tmp_path / "new.csv").write_text('id,review\n1,=the value none\n2,a,b\n3,"the, true"\n')
+    (tmp_path / "new.csv").write_text('text,review\nnot this,=the value none\n2,a,b\nnor this,"the, true"\n')
     job = [f"init={runs}/classify", f"data={tmp_path}/new.csv", f"out={tmp_path}/out"]
     with pytest.raises(UserError, match="line 3: the row has 3 cells"):
         predict.run(settings_of("predict", *job))

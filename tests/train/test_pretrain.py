@@ -213,14 +213,19 @@ def test_two_jobs_cannot_share_an_out(small_job, tmp_path):
         assert "is writing to out=" in error_of("pretrain", *small_job, f"out={tmp_path}", "nproc=2")
 
 
-def test_without_pairs_the_pooler_is_not_decayed_away(small_job, corpus, vocab, tmp_path):
-    settings = [f"input={corpus}", f"tokenizer={vocab}", "pairs=none", "seq_len=32", "dupe_factor=1"]
+def test_without_pairs_the_pooler_is_not_decayed_away_and_a_unigram_vocabulary_is_exported(small_job, corpus, tmp_path):
+    bertforge("vocab", f"input={corpus}", f"out={tmp_path}/vocab", "size=500", "kind=unigram")
+    settings = [f"input={corpus}", f"tokenizer={tmp_path}/vocab", "pairs=none", "seq_len=32", "dupe_factor=1"]
     bertforge("preprocess", *settings, f"out={tmp_path}/shards")
     job = [*small_job, f"data={tmp_path}/shards", "optimizer=lamb", "checkpoint.every=3", "wandb.mode=disabled"]
     bertforge("pretrain", *job, f"out={tmp_path}/run")
     early, late = (load_file(path) for path in sorted(tmp_path.glob("run/checkpoints/step-*/model.safetensors")))
     unchanged = {name.rpartition(".")[0] for name in early if torch.equal(early[name], late[name])}
     assert unchanged == {"bert.pooler.dense", "cls.seq_relationship"}
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model").tokenize("The object") == [
+        "▁the",
+        "▁object",
+    ]
     assert all(row["loss"] == pytest.approx(row["mlm_loss"]) for row in read_metrics(tmp_path / "run"))
 
 
