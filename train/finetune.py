@@ -125,10 +125,11 @@ def run(settings: FinetuneSettings, command: list[str]) -> None:
         for plan in plans:
             (folder := RunFolder(plan.settings.out)).check(plan)
             unfinished += [plan] * (not folder.is_finished)
+    placement = launched_placement()  # before the ranks meet, which changes the environment
     if unfinished:
         with own_ranks(settings.device, settings.nproc, command) as ranks:
             if not ranks:
                 return
             _train(unfinished, ranks)
-    if not ((placement := launched_placement()) and placement.rank):
+    if not (placement and placement.rank):
         _report(settings, runs)

@@ -89,7 +89,7 @@ def test_help_lists_every_key_and_cfg_prints_the_config(command):
 
 def test_a_mistake_is_one_line_and_an_exit_code(tmp_path):
     assert "Did you mean pretrain?" in error_of("pretain")
-    assert "data has no value" in error_of("pretrain", cwd=tmp_path)
+    assert "data has no value" in error_of("pretrain", "out=run", cwd=tmp_path)
     assert "could not be fetched" in error_of("fill-mask", "init=no-such-folder", "text=[MASK]", "offline=true")
     assert not list(tmp_path.iterdir())
 

@@ -4,6 +4,7 @@ usage: ranks.py COUNT FUNCTION JSON_ARGUMENTS
 """
 
 import dataclasses
+import gc
 import json
 import sys
 import time
@@ -16,6 +17,7 @@ import torch
 
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
+from bertforge.files.processes import collect_garbage_less_often
 from bertforge.kernels import torch_set
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.kernels.sequences import Sequences
@@ -159,6 +161,8 @@ if __name__ == "__main__":
     count, name, arguments = sys.argv[1:]
     if placement := launched_placement():
         with join_ranks(placement, "cpu") as ranks:
+            collect_garbage_less_often()
             globals()[name](ranks, *json.loads(arguments))
     else:
         run_local_ranks([sys.executable, *sys.argv], int(count))
+    gc.freeze()  # for a quicker exit, as in the command

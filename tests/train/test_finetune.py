@@ -6,6 +6,7 @@ import statistics
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
@@ -21,7 +22,7 @@ from bertforge.train.origin import Origin
 from support import ranks
 from support.commands import contents, read_metrics
 from support.numerics import relative_error
-from support.task_files import write_task_files
+from support.task_files import WORDS, write_csv, write_task_files
 
 CPU = torch.device("cpu")
 STOCK = {
@@ -56,11 +57,11 @@ def job(files, small_model):
 
 
 @pytest.fixture(scope="module")
-def runs(job, tmp_path_factory):
+def runs(job, files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     lines = {task: job(task, "epochs=15") for task in STOCK} | {
         "glue": job("glue", "seeds=2", "epochs=2"),
-        "cnn": job("classify", "head=cnn", "freeze=true", "epochs=15"),
+        "cnn": job("classify", "head=cnn", "freeze=true", "epochs=30", f"dev={files}/reviews.csv"),
         "long": job("classify", "windows=true", "max_len=10", "epochs=15"),
         "linear": job("mrpc", "freeze=true", "zero=3", "select=best", "optimizer.lr=1", "epochs=6"),
         "still": job("mrpc", "optimizer.lr=0", "epochs=1"),
@@ -147,18 +148,38 @@ def test_freezing_trains_the_head_alone_and_select_keeps_the_best_epoch(runs, sm
         after = load_file(runs / name / "model/model.safetensors")
         assert all(key.startswith(layer) or torch.equal(weight, before[key]) for key, weight in after.items())
     assert scores_of(runs / "cnn")["accuracy"] > 80
-    by_epoch = [row["val_f1"] for row in read_metrics(runs / "linear", "val_f1")]
-    assert scores_of(runs / "linear")["f1"] == pytest.approx(max(by_epoch)) != by_epoch[-1]
-    alone, together = (Bert(runs / "cnn").predict(texts)[-1] for texts in (["is"], ["the true", "is"]))
-    assert alone == pytest.approx(together, abs=1e-5)
+    epochs = read_metrics(runs / "linear", "val_f1")
+    best = max(epochs, key=lambda row: row["val_f1"])
+    assert scores_of(runs / "linear")["f1"] == pytest.approx(best["val_f1"]) and best is not epochs[-1]
+    kept = (runs / "linear" / name / "model.safetensors" for name in ("model", f"checkpoints/step-{best['step']:08}"))
+    assert len({path.read_bytes() for path in kept}) == 1
 
 
-def test_windows_reach_the_end_of_a_long_text_and_truncation_is_counted(runs, files, tmp_path):
+@torch.no_grad()
+def test_the_cnn_head_is_pytorchs_convolution_on_each_text_alone(runs):
+    bert, weights, texts = Bert(runs / "cnn"), load_file(runs / "cnn/model/model.safetensors"), ["the list true", "is"]
+    for text, found in zip(texts, bert.predict(texts), strict=True):
+        states, pooled = bert.encode([text]).last_hidden_state.transpose(1, 2), []
+        for width in (3, 4, 5):
+            filters, bias = (weights[f"cnn.width_{width}.{name}"] for name in ("weight", "bias"))
+            pooled.append(F.conv1d(F.pad(states, (width - 1, 0)), filters.view(100, width, -1).mT, bias).relu().amax(2))
+        chances = F.linear(
+            torch.cat(pooled, 1), weights["cnn.classifier.weight"], weights["cnn.classifier.bias"]
+        ).softmax(1)
+        assert [found[f"p_{label}"] for label in ("=mixed", "bad", "good")] == pytest.approx(
+            chances[0].tolist(), abs=1e-5
+        )
+
+
+def test_windows_reach_the_end_of_a_long_text_and_truncation_is_counted(runs, tmp_path):
+    ends = [("good", "true"), ("bad", "false"), ("=mixed", "none")] * 8
+    rows = [(f"{' '.join(WORDS[n % 4 :][:8])} {word} {word}", label) for n, (label, word) in enumerate(ends)]
+    write_csv(tmp_path / "new.csv", [("review", "sentiment"), *rows])
     for windows in ("true", "false"):
-        job = [f"init={runs}/long", f"data={files}/reviews.csv", f"windows={windows}", f"out={tmp_path}/{windows}"]
+        job = [f"init={runs}/long", f"data={tmp_path}/new.csv", f"windows={windows}", f"out={tmp_path}/{windows}"]
         evaluate.run(settings_of("evaluate", *job))
     whole, cut = scores_of(tmp_path / "true"), scores_of(tmp_path / "false")
-    assert whole["truncated"] == 0 and cut["truncated"] > 20 and whole["accuracy"] > cut["accuracy"] + 10
+    assert whole["truncated"] == 0 and cut["truncated"] == 24 and whole["accuracy"] > cut["accuracy"] + 10
 
 
 def test_seeds_give_a_mean_and_spread_and_one_class_is_flagged(runs):

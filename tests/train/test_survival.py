@@ -162,7 +162,7 @@ def test_training_outlives_wandb(fate, small_job, tmp_path):
 
 def test_checkpoints_come_by_minutes_and_the_best_is_kept(job, tmp_path):
     rules = ["checkpoint.every=0", "checkpoint.minutes=1e-9", "checkpoint.keep=2", "validation.every=1"]
-    worsening = ["steps=12", "optimizer.lr=0.2", "warmup=1", "nproc=1"]
+    worsening = ["steps=12", "optimizer.lr=1", "health.loss_margin=1000", "warmup=1", "nproc=1"]
     bertforge("pretrain", *job, *rules, *worsening, f"out={tmp_path}")
     best = min(read_metrics(tmp_path, "val_mlm_loss"), key=lambda row: row["val_mlm_loss"])["step"]
     assert best < 11 and (tmp_path / "checkpoints/best").resolve().name == f"step-{best:08}"
