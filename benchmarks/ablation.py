@@ -1,6 +1,7 @@
 """`make ablation`: the paper's argument in small. Five ways to pretrain on the same tokens, each tuned on three tasks.
 
-All take `recipe=fast`'s rows, schedule and optimizer, in one plain loop, so the product needs no one-way attention.
+All take `recipe=fast`'s start, rows, schedule and optimizer, in one plain loop, so that the product needs no one-way
+attention.
 """
 
 import copy
@@ -18,7 +19,9 @@ from benchmarks.one_way import BOTH_WAYS, LEFT_TO_RIGHT, RIGHT_TO_LEFT, Joined, 
 from benchmarks.plot import bar_chart
 from benchmarks.study import DEVICE, SEEDS, Study, against, markdown, mean_and_spread, parser_for, plan_of
 from bertforge.model.encoder import Encoder
+from bertforge.model.growing import position_waves
 from bertforge.model.heads import task_loss
+from bertforge.model.huggingface import set_weights
 from bertforge.model.pretraining import BertForPretraining, loss_sums
 from bertforge.preprocessing.tokenizer import Tokenizer
 from bertforge.tasks import catalogue
@@ -66,6 +69,7 @@ def _train(model: torch.nn.Module, rates: list[float], loss_at: Callable[[int], 
 def _pretrained(plan: Plan, direction: int, steps: int, path: Path) -> Encoder:
     torch.manual_seed(direction % 3)
     model, phase = BertForPretraining(plan.config, kernels_for(direction)).to(DEVICE), plan.phases[0]
+    set_weights(model, position_waves(plan.config) if plan.position_waves else {})
 
     def loss_at(step: int) -> Tensor:
         place = step * phase.batch_size

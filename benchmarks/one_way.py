@@ -38,7 +38,8 @@ def kernels_for(direction: int) -> Kernels:
 
 def next_tokens(batch: Batch, direction: int) -> tuple[Tensor, Tensor]:
     """(the places that have a next token in that direction, those tokens)"""
-    later = torch.nonzero(batch.positions > 0)[:, 0]
+    is_first = torch.zeros_like(batch.ids, dtype=torch.bool).index_fill_(0, batch.sequences.offsets[:-1].long(), True)
+    later = torch.nonzero(~is_first)[:, 0]
     places = later - 1 if direction == LEFT_TO_RIGHT else later
     return places, batch.ids[places + direction]
 

@@ -1,6 +1,6 @@
 """`make recipe`: `recipe=fast` at BERT-Tiny, and at another size against AdamW with twice the tokens.
 
-Both sides try the same number of rates, and keep the one with the lowest validation loss.
+Both sides try the same rates, and keep the one with the lowest validation loss.
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ from benchmarks.study import Study, against, markdown, mean_and_spread, parser_f
 from bertforge.preprocessing.shards import ShardSet
 from bertforge.train.charts import COLOURS, Line, line_chart
 
-_RATES = {"AdamW": (5e-4, 1.5e-3), "fast": (7e-4, 2e-3)}
+_RATES = (5e-4, 1.5e-3)
 
 
 def _curve(run: Path) -> list[tuple[float, float]]:
@@ -29,7 +29,7 @@ def _compare(study: Study, shards: Path) -> tuple[list[str], list[Line]]:
         steps = options.steps // (2 if side == "fast" else 1)
         job = [f"data={shards}", f"model={options.model}", f"steps={steps}", f"batch_size={options.batch_size}", *keys]
         job += ["log_every=1", f"validation.every={steps // 3}"]
-        runs = {lr: study.pretrain(f"{options.model}-{side}-{lr}", *job, f"optimizer.lr={lr}") for lr in _RATES[side]}
+        runs = {lr: study.pretrain(f"{options.model}-{side}-{lr}", *job, f"optimizer.lr={lr}") for lr in _RATES}
         best = min(runs.values(), key=lambda run: _curve(run)[-1][1])
         task = ["task=ner", f"init={best}", f"data={options.data}/tasks/conll2003", "optimizer.lr=5e-4", "seeds=3"]
         scores.append(finetune(Path(f"{best}-ner"), *task, f"steps={options.task_steps}")["by_seed"]["f1"])
@@ -43,7 +43,7 @@ def _compare(study: Study, shards: Path) -> tuple[list[str], list[Line]]:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, steps=600, batch_size=8)
+    parser = parser_for(__doc__, steps=1000, batch_size=8)
     parser.add_argument("--model", default="mini")
     parser.add_argument("--task-steps", type=int, default=150)
     parser.add_argument("--only", choices=["tiny", "comparison"])

@@ -12,6 +12,7 @@ from bertforge.files.hub import ModelSource
 from bertforge.kernels.backend import select_kernels
 from bertforge.kernels.devices import DTYPES
 from bertforge.model import huggingface
+from bertforge.model.growing import position_waves
 from bertforge.model.published import count_parameters, published_tensors
 from bertforge.train import checkpoints, hardware
 from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
@@ -36,7 +37,7 @@ def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
     if checkpoint:
         return huggingface.read_weights(ModelSource(str(checkpoint), "checkpoint"), plan.config)
     if not plan.init:
-        return {}
+        return position_waves(plan.config) if plan.position_waves else {}
     weights = plan.init.weights(plan.config, plan.tokenizer)
     # A task's own layers are expected to be new.
     expected = [one for one in published_tensors(plan.config) if one.name.startswith(("bert.", "cls."))]

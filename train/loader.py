@@ -39,9 +39,9 @@ def to_micro_batch(rows: pa.Table, device: torch.device) -> MicroBatch:
     positions, counts = from_arrow(rows["masked_positions"])
     masked = positions + np.repeat(offsets_of(lengths)[: len(rows)], counts)
     targets = (masked, from_arrow(rows["masked_ids"])[0], labels)
-    return MicroBatch(
-        Batch.of(ids, lengths, b_starts, device), *(to_device(x.astype(np.int64), device) for x in targets)
-    )
+    firsts = rows["first_position"].to_numpy() if "first_position" in rows.column_names else 0
+    batch = Batch.of(ids, lengths, b_starts, device, firsts)
+    return MicroBatch(batch, *(to_device(x.astype(np.int64), device) for x in targets))
 
 
 def read_share(split: Split, rows: np.ndarray, ranks: Ranks, most_tokens: int, edit: Edit | None = None) -> Share:

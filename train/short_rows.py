@@ -1,6 +1,6 @@
 """Short rows first: a model that sees only its neighbours learns early that order matters.
 
-A batch keeps its tokens and masks. Its rows are only cut into shorter ones, each with positions from 0.
+A batch keeps its tokens and masks. Its rows are only cut into shorter ones, whose tokens keep their positions.
 """
 
 import numpy as np
@@ -32,6 +32,7 @@ def cut_rows(rows: pa.Table, longest: int) -> pa.Table:
     new_counts = np.bincount(holders, minlength=len(owners))
     columns = {
         "input_ids": to_arrow(ids, new_lengths),
+        "first_position": starts,
         "b_start": np.clip(rows["b_start"].to_numpy()[owners] - starts, 0, new_lengths),
         "masked_positions": to_arrow(positions % longest, new_counts),
         "masked_ids": to_arrow(from_arrow(rows["masked_ids"])[0], new_counts),

@@ -1,3 +1,4 @@
 name: muon
-lr: 2.0e-3
+lr: 1.5e-3
+muon_scale: 2
 betas: [0.9, 0.98]

@@ -5,6 +5,7 @@ defaults:
 
 model:
   dropout: 0
+  position_waves: true
 steps: 20000
 batch_size: 32
 warmup: 0.05

@@ -88,8 +88,10 @@ def test_fresh_masks_and_short_rows_keep_the_text_and_do_not_depend_on_the_ranks
     assert np.isin(stored_rows.masked, whole_rows.masked).mean() == pytest.approx(0.3, abs=0.03)
 
     cut, uncut = to_micro_batch(short, CPU), to_micro_batch(whole, CPU)
-    assert short_rows.lengths.max() == 8 and cut.batch.positions.max() == 7
-    assert all(torch.equal(getattr(cut.batch, name), getattr(uncut.batch, name)) for name in ("ids", "segments"))
+    assert short_rows.lengths.max() == 8
+    assert all(
+        torch.equal(getattr(cut.batch, name), getattr(uncut.batch, name)) for name in ("ids", "positions", "segments")
+    )
     assert torch.equal(cut.masked, uncut.masked) and torch.equal(cut.masked_ids, uncut.masked_ids)
     assert (short_rows.labels >= 0).sum() == (whole_rows.lengths <= 8).sum()
 
