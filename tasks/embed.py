@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from tqdm import tqdm
 
 from bertforge.files import outputs
@@ -132,6 +133,16 @@ def _writer(path: Path | None, width: int, unit: str) -> Iterator[Write]:
         yield write
 
 
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """On a CPU it keeps a plan for every shape of batch, and those break the heap up, so that memory creeps."""
+    usual, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = usual
+
+
 def run(settings: EmbedSettings) -> None:
     target = outputs.unused_file(settings.out, "vectors.parquet", (".parquet", ".npy")) if settings.out else None
     if next(_texts(settings), None) is None:
@@ -140,7 +151,7 @@ def run(settings: EmbedSettings) -> None:
     featurize, model = Featurizer(trained, settings), trained.load(FEATURES, settings)
     texts = vectors = windowed = 0
     bar = tqdm(unit="text", delay=5, mininterval=1 if sys.stderr.isatty() else 30)
-    with _writer(target, featurize.width, settings.unit) as write, bar:
+    with _writer(target, featurize.width, settings.unit) as write, bar, _without_onednn():
         for chunk in in_chunks(_texts(settings)):
             part = featurize(model, chunk)
             write(part, part.texts + texts)
