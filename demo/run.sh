@@ -11,16 +11,12 @@ run() {
 
 corpus=${CORPUS:-$out/python-reference.jsonl}
 [[ ${CORPUS:-} ]] || python demo/python_reference.py >"$corpus"
-# A small corpus is gone through many times, and needs fresh masks for each.
-kilobytes=$(du -skL -- "$corpus" 2>/dev/null | cut -f1) || kilobytes=100000
-passes=$((kilobytes < 400 ? 40 : 16000 / kilobytes + 1))
-
 run vocab input="$corpus" out="$out/vocab" size=2048
-run preprocess input="$corpus" out="$out/shards" tokenizer="$out/vocab" seq_len=24 dupe_factor=$passes \
+run preprocess input="$corpus" out="$out/shards" tokenizer="$out/vocab" seq_len=48 dupe_factor=2 \
     validation_share=0.05 validation_tokens=20000
 run inspect data="$out/shards" rows=2
-run pretrain data="$out/shards" out="$out/run" model=tiny device=cpu nproc=2 zero=2 model.dropout=0 \
-    steps="${DEMO_STEPS:-1500}" batch_size=128 optimizer.lr=1.5e-3 warmup=0.1 decay_power=0.5 validation.every=300
+run pretrain data="$out/shards" out="$out/run" model=tiny recipe=fast device=cpu nproc=2 zero=2 \
+    steps="${DEMO_STEPS:-800}" batch_size=48 validation.every=100
 run export checkpoint="$out/run" out="$out/exported"
 
 if [[ ${CORPUS:-} ]]; then
@@ -30,4 +26,4 @@ else
         "For [MASK], a list is a mutable sequence." >"$out/masks.txt"
 fi
 run fill-mask init="$out/exported" input="$out/masks.txt" device=cpu
-printf '\nA model that ignored the context would stay at the unigram_loss above. Everything is in %s.\n' "$out"
+run report "$out/run"
