@@ -54,7 +54,7 @@ def _write_task_files(study: Study) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, steps=300, batch_size=8)
+    parser = parser_for(__doc__, steps=150, batch_size=8)
     parser.add_argument("--labels", type=int, default=1000)
     study = Study("adaptation", options := parser.parse_args())
     folder, whole = study.folder, ("validation_share=0", "dupe_factor=2")
