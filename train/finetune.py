@@ -62,8 +62,9 @@ def _check_parent(out: str, children: list[str]) -> None:
 
 def _score(job: TaskJob, folder: RunFolder) -> Scores:
     """Of the exported model, as `evaluate` would give them."""
-    if (folder.path / SCORES).exists() and set(job.scored) <= {"dev", *(scores := read_json(folder.path / SCORES))}:
-        return scores
+    # The test file is no part of a run's identity, so it may be another than last time.
+    if (folder.path / SCORES).exists() and "test" not in job.scored:
+        return read_json(folder.path / SCORES)
     settings = job.settings
     machine = InferenceSettings(str(folder.model), settings.device, settings.kernels)
     predictor = Predictor(Trained.open(machine.init), settings, machine)

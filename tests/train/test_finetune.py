@@ -17,6 +17,7 @@ from bertforge.files.errors import UserError
 from bertforge.tasks import evaluate, predict
 from bertforge.tasks.api import Bert
 from bertforge.tasks.rows import logits_of
+from bertforge.train import finetune
 from bertforge.train.finetune_plan import TaskJob
 from bertforge.train.origin import Origin
 from support import ranks
@@ -199,6 +200,16 @@ def test_a_resumed_run_ends_in_the_same_bits(runs, job, tmp_path):
     )
     ranks.on_ranks(1, ranks.finetunes, [job("ner", "dropout=0.1", "steps=6", f"out={copy}")])
     assert contents(copy / "model") == contents(runs / "whole/model") and scores_of(copy) == scores_of(runs / "whole")
+
+
+def test_a_finished_run_scores_the_test_file_that_it_is_given_now(runs, job, files, tmp_path):
+    copy, lines = shutil.copytree(runs / "classify", tmp_path / "run"), (files / "reviews.csv").read_text().splitlines()
+    for count in (30, 12):
+        (tmp_path / "test.csv").write_text("\n".join(lines[: count + 1]))
+        finetune.run(
+            settings_of("finetune", *job("classify", "epochs=15", f"test={tmp_path}/test.csv", f"out={copy}")), []
+        )
+        assert scores_of(copy)["test"]["examples"] == count
 
 
 def test_predict_writes_a_row_for_each_and_no_formula(runs, files, tmp_path):
