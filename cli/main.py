@@ -1,12 +1,13 @@
 """The entry point: runs a command, and turns however it ends into at most one line and an exit code."""
 
+import atexit
 import errno
-import gc
 import io
 import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 from bertforge.files.errors import LostRankError, UserError
 from bertforge.files.processes import collect_garbage_less_often, die_with_parent
@@ -38,7 +39,7 @@ def _report(error: UserError | OSError, rank: int) -> None:
         signals.give_up_on_other_ranks()
 
 
-def main() -> int:
+def _run() -> int:
     die_with_parent()
     collect_garbage_less_often()
     trains = sys.argv[1:2] in (["pretrain"], ["finetune"])
@@ -58,6 +59,8 @@ def main() -> int:
     except signals.Stopped as stop:
         # Rank 0 alone reports it: a launcher that saw another rank fail would kill rank 0 while it closes the run.
         return 0 if placement and placement.rank else stop.exit_code
+    except SystemExit as ending:  # of local ranks, which have said why
+        return ending.code if isinstance(ending.code, int) else 1
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -68,8 +71,18 @@ def main() -> int:
         if not placement:
             print("interrupted", file=sys.stderr)
         return signals.EXIT_INTERRUPTED
-    finally:
-        if trains:
-            signals.handle_stop_signals(signal.SIG_IGN)  # Python's shutdown would make them fatal again
-        gc.freeze()  # or the shutdown would spend a second on searching the libraries for garbage
     return 0
+
+
+def main() -> int:
+    """Skips the interpreter's teardown, in which a thread of gloo or Arrow that asks for the GIL aborts the process."""
+    code = 1
+
+    @atexit.register  # before any library's, so that it runs after theirs
+    def leave() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(code)
+
+    return (code := _run())
