@@ -1,16 +1,14 @@
 """The entry point: runs a command, and turns however it ends into at most one line and an exit code."""
 
-import atexit
 import errno
 import io
 import os
 import signal
 import sys
 import time
-from contextlib import suppress
 
 from bertforge.files.errors import LostRankError, UserError
-from bertforge.files.processes import collect_garbage_less_often, die_with_parent
+from bertforge.files.processes import collect_garbage_less_often, die_with_parent, keep_few_plans, run_without_teardown
 from bertforge.train import signals
 from bertforge.train.placement import launched_placement
 
@@ -42,6 +40,7 @@ def _report(error: UserError | OSError, rank: int) -> None:
 def _run() -> int:
     die_with_parent()
     collect_garbage_less_often()
+    keep_few_plans()
     trains = sys.argv[1:2] in (["pretrain"], ["finetune"])
     if trains:
         signals.defer_stop_signals()  # before the slow imports below
@@ -75,14 +74,4 @@ def _run() -> int:
 
 
 def main() -> int:
-    """Skips the interpreter's teardown, in which a thread of gloo or Arrow that asks for the GIL aborts the process."""
-    code = 1
-
-    @atexit.register  # before any library's, so that it runs after theirs
-    def leave() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(code)
-
-    return (code := _run())
+    return run_without_teardown(_run)

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -67,9 +67,21 @@ def visible_entries(out: Path) -> list[str]:
     return sorted(entry.name for entry in out.glob("[!.]*"))
 
 
+def _occupied(out: Path, entry: str) -> UserError:
+    return UserError(f"out={out} already holds other files, such as {entry}. Choose a new or empty folder.")
+
+
 def require_empty(out: Path) -> None:
     if entries := visible_entries(out):
-        raise UserError(f"out={out} already holds other files, such as {entries[0]}. Choose a new or empty folder.")
+        raise _occupied(out, entries[0])
+
+
+def require_only(out: Path, own: Container[str] = ()) -> None:
+    """Nothing but the names in `own`, and a batch job's log, which may be in the folder before the job is."""
+    if foreign := [
+        one for one in visible_entries(out) if one not in own and not one.endswith((".out", ".err", ".log"))
+    ]:
+        raise _occupied(out, foreign[0])
 
 
 def unused_file(out: str, usual_name: str, suffixes: tuple[str, ...] = (".json",)) -> Path:

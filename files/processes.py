@@ -1,5 +1,6 @@
-"""What a job knows about its share of the machine, and how its child processes end with it."""
+"""What a job knows about its share of the machine, and how it and its child processes end."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -8,6 +9,8 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 _STARTED = time.time_ns()
@@ -31,6 +34,11 @@ def collect_garbage_less_often() -> None:
     gc.set_threshold(50_000, 50)
 
 
+def keep_few_plans() -> None:
+    """On a CPU, oneDNN keeps a plan for each shape. Batches differ in shape, and their plans break the heap up."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4")
+
+
 def die_with_parent() -> None:
     """Has the kernel kill this process when the one named in PARENT_VARIABLE ends, even by `kill -9`."""
     parent = os.environ.pop(PARENT_VARIABLE, None)
@@ -39,3 +47,20 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(parent):  # it ended before the request took hold
         os._exit(1)
+
+
+def run_without_teardown(program: Callable[[], int]) -> int:
+    """The process will end with the program's exit code, after the exit handlers and before the interpreter's teardown.
+
+    In that, a thread of gloo or Arrow that asks for the GIL aborts the process.
+    """
+    code = 1
+
+    @atexit.register  # before any library's, so that it runs after theirs
+    def leave() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(code)
+
+    return (code := program())

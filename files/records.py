@@ -18,6 +18,12 @@ class Record(NamedTuple):
     problem: str | None = None  # why it could not be read, with the remedy
     position: int = 0  # about how far into the stored file it lies, in bytes
 
+    def sound(self) -> "Record":
+        """Itself, or a ValueError with its problem."""
+        if self.problem:
+            raise ValueError(self.problem)
+        return self
+
 
 @dataclass(frozen=True)
 class Table:

@@ -7,7 +7,6 @@ its shuffle in memory, and each item leaves its small result in a journal, becau
 import logging
 import pickle
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -22,6 +21,7 @@ from tqdm import tqdm
 from bertforge.files.errors import ResumableError, UserError
 from bertforge.files.outputs import new_file
 from bertforge.files.processes import process_name
+from bertforge.files.progress import progress_bar
 from bertforge.preprocessing.journal import Item, Journal, Key, Task
 from bertforge.preprocessing.runners import Runner
 
@@ -115,8 +115,9 @@ class Stages:
             for failure in folder.glob("failed-*"):
                 failure.unlink()
             (folder / "work").write_bytes(pickle.dumps(work))
-            style = {"unit": "B", "unit_scale": True, "smoothing": 0, "mininterval": 1 if sys.stderr.isatty() else 30}
-            bar = tqdm(desc=name, total=size, initial=journal.size, delay=2, miniters=1, **style)  # type: ignore[call-overload]
+            bar = progress_bar(
+                desc=name, total=size, initial=journal.size, delay=2, unit="B", unit_scale=True, smoothing=0
+            )
             with bar, closing(waves(frozenset(journal.results))) as generated:
                 for tasks in filter(None, generated):
                     self._run_wave(name, tasks, journal, bar)

@@ -87,7 +87,7 @@ def find_label(sample: Sample, path: Path, told: str | None, taken: Sequence[str
 
 def cell(fields: dict[str, Any], name: str) -> Any:
     if (value := value_of(fields, name)) is MISSING:
-        raise ValueError(f'no "{name}" field (found {listed(fields)}). Mend the row, or set skip_bad=true.')
+        raise ValueError(f'no "{name}" field (found {listed(fields)}). Mend the row.')
     return value
 
 
@@ -104,7 +104,7 @@ def label_cell(fields: dict[str, Any], name: str) -> str:
     if isinstance(value, list | dict):
         raise ValueError(f'"{name}" holds several values, and an example has one label. Mend the row.')
     if value is None or value != value or not (label := unicodedata.normalize("NFKC", str(value)).strip()):
-        raise ValueError(f'"{name}" is empty. Give the row a label, or set skip_bad=true.')
+        raise ValueError(f'"{name}" is empty. Give the row a label.')
     return re.sub(r"^\+?(-?\d+)[.,]0{1,2}$", r"\1", label.replace("−", "-"))
 
 

@@ -93,13 +93,11 @@ def collect(table: Table, records: Iterable[Record], to_examples: Any, skip_bad:
     data = Dataset(str(table.path), [], "line" if table.encoding else "row")
     for record in records:
         try:
-            if record.problem:
-                raise ValueError(record.problem)
-            for example in to_examples(record):
+            for example in to_examples(record.sound()):
                 data.add(example)
         except ValueError as error:
             if not skip_bad:
-                raise data.error(record.number, str(error)) from None
+                raise data.error(record.number, f"{error} To leave bad rows out, set skip_bad=true.") from None
             data.skipped.append(record.number)
             if len(data.skipped) <= 5:
                 log.warning("skipped: %s", data.error(record.number, str(error)))

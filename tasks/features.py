@@ -69,8 +69,11 @@ class Featurizer:
     @torch.no_grad()
     def __call__(self, model: Any, texts: Sequence[str]) -> Vectors:
         settings, tokenizer = self._settings, self._tokenizer
-        placed = [] if settings.unit == "text" else list(tokenizer.encode_with_places(texts))
-        ids, lengths = tokenizer.encode(texts)
+        if settings.unit == "text":
+            ids, lengths = tokenizer.encode(texts)
+        else:
+            placed = list(tokenizer.encode_with_places(texts))
+            ids, lengths = np.concatenate([one.ids for one in placed]), np.array([len(one.ids) for one in placed])
         windows, bounds = Windows.over(lengths, self._max_len - 2, settings.stride), offsets_of(lengths)
         rows = Rows.of(ids, windows.segments(bounds), None, tokenizer)
         windowed = int(np.count_nonzero(lengths > self._max_len - 2))

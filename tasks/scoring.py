@@ -2,14 +2,13 @@
 
 import dataclasses
 import logging
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from bertforge.files.errors import UserError
+from bertforge.files.progress import progress_bar
 from bertforge.model.config import Head
 from bertforge.tasks.catalogue import make_task
 from bertforge.tasks.examples import Dataset, Scores, Task
@@ -71,7 +70,7 @@ class Predictor:
         rows = self.task.encode(data, self.head, self._trained.tokenizer)  # bad input shows before the model is loaded
         report_truncation(data, rows, self.head)
         self._model = self._model or self._trained.load(self.head, self._machine)
-        with tqdm(total=len(rows), unit="row", delay=5, mininterval=1 if sys.stderr.isatty() else 30) as bar:
+        with progress_bar(total=len(rows), unit="row", delay=5) as bar:
             logits = logits_of(self._model, rows, bar.update)
         if not np.isfinite(logits).all():
             raise UserError(

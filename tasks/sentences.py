@@ -75,7 +75,7 @@ class SentenceTask:
             fields = record.fields
             own_texts = tuple(columns.text_cell(fields, name) for name in texts)
             if label and not self._glue and not "".join(own_texts).strip():
-                raise ValueError(f"{listed(texts)} is empty. Give the row a text, or set skip_bad=true.")
+                raise ValueError(f"{listed(texts)} is empty. Give the row a text.")
             target = read_label(fields, label) if label else None
             if target != "-" or self.name != "mnli":  # there, a dash means that the annotators did not agree
                 yield Example(record.number, own_texts, target, columns.label_cell(fields, group) if group else None)

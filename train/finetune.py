@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import statistics
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,8 +57,7 @@ def _check_parent(out: str, children: list[str]) -> None:
     """A folder of several runs holds nothing else."""
     path = Path(out).expanduser()
     own = {*children, SCORES, "model"} if any((path / name).is_dir() for name in children) else set()
-    if any(name not in own and not name.endswith((".out", ".err", ".log")) for name in outputs.visible_entries(path)):
-        outputs.require_empty(path)
+    outputs.require_only(path, own)
 
 
 def _score(job: TaskJob, folder: RunFolder) -> Scores:
@@ -107,7 +107,7 @@ def _train(plans: list[Plan], ranks: Ranks) -> None:
     for plan in plans:
         if len(plans) > 1:
             log.info("training %s", plan.settings.out)
-        run_rank(plan, RunFolder(plan.settings.out), ranks)
+        run_rank(plan, RunFolder(plan.settings.out), ranks, None if plan is plans[0] else time.time())
 
 
 def run(settings: FinetuneSettings, command: list[str]) -> None:

@@ -5,6 +5,8 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 
+import psutil
+
 from bertforge.files.locks import exclusive
 from bertforge.train import checkpoints, signals
 from bertforge.train.export import export_checkpoint
@@ -28,7 +30,9 @@ def _stop_if_told(ranks: Ranks) -> None:
         raise signals.Stopped(signals.EXIT_INTERRUPTED if interrupted else signals.EXIT_STOPPED)
 
 
-def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
+def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None = None) -> None:
+    """Start-up counts from the time `started`, or else from the start of the process."""
+    started = started or psutil.Process().create_time()
     _stop_if_told(ranks)  # also a barrier: every rank has checked the folder before rank 0 changes it
     with ExitStack() as stack:
         still_ours: Callable[[], None] = lambda: None  # noqa: E731
@@ -48,7 +52,7 @@ def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
             if checkpoint or branch_point:
                 log.info("resuming from %s", checkpoint or branch_point)
             checkpoints.set_aside_later(folder.checkpoints, learner.progress.step)
-            tracker = stack.enter_context(Tracker(plan, folder, learner.progress.step, learner.resolved))
+            tracker = stack.enter_context(Tracker(plan, folder, learner.progress.step, learner.resolved, started))
         saver = Saver(plan, learner, ranks, folder.checkpoints, still_ours)
         trainer = Trainer(plan, ranks, learner, saver, tracker)
         trainer.rehearse()

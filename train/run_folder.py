@@ -48,9 +48,7 @@ class RunFolder:
     def _stored_job(self) -> dict[str, Any] | None:
         """None if the run has nothing to lose, as after a start that ran out of memory: then any job may take over."""
         if not self._record.is_file():
-            # A batch job's log may be in the folder before the job is.
-            if any(not name.endswith((".out", ".err", ".log")) for name in outputs.visible_entries(self.path)):
-                outputs.require_empty(self.path)
+            outputs.require_only(self.path)
             return None
         has_metrics = self._metrics.is_file() and self._metrics.stat().st_size
         return (

@@ -3,14 +3,11 @@
 import dataclasses
 import logging
 import math
-import sys
 import time
 from contextlib import ExitStack
 from typing import Any
 
-import psutil
-from tqdm import tqdm
-
+from bertforge.files.progress import progress_bar
 from bertforge.train.objective import Validation
 from bertforge.train.plan import Plan
 from bertforge.train.run_folder import RunFolder
@@ -20,35 +17,18 @@ from bertforge.train.wandb_run import BackgroundRun, wandb_mode
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOG_LINES = 30
-
-
-class _LogLines:
-    """Gives each redraw of the bar its own line: a batch job's log cannot be redrawn."""
-
-    def write(self, text: str) -> None:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
-
-    def flush(self) -> None:
-        pass
-
 
 class Tracker:
-    _process_start: float | None = psutil.Process().create_time()
-
-    def __init__(self, plan: Plan, folder: RunFolder, step: int, resolved: dict[str, Any]) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, step: int, resolved: dict[str, Any], started: float) -> None:
         """`resolved` holds the values that the run chose for itself, such as its precision."""
-        self._folder, self._opened = folder, time.time()
+        self._folder, self._started = folder, started
         self._lost_steps = max([step, *(row["step"] for row in folder.read_metrics())]) - step
         run_id = folder.start(plan, step)
         config = dataclasses.asdict(plan.settings) | {"resolved": resolved}
         self._wandb = None
         if wandb_mode(plan.settings.wandb) != "disabled":
             self._wandb = BackgroundRun(plan.settings.wandb, folder.path, run_id, config, folder.read_metrics())
-        in_log: dict[str, Any] = {"file": _LogLines(), "mininterval": _SECONDS_BETWEEN_LOG_LINES, "ascii": True}
-        style = {"dynamic_ncols": True} if sys.stderr.isatty() else in_log
-        self._bar = tqdm(total=plan.last_step, initial=step, unit="step", miniters=1, smoothing=0.1, **style)
+        self._bar = progress_bar(total=plan.last_step, initial=step, unit="step", smoothing=0.1)
         self._open = ExitStack()
         self._profiler = self._open.enter_context(tracing(plan.settings.profile_steps, folder.path / "trace.json"))
 
@@ -78,9 +58,7 @@ class Tracker:
         )
 
     def record_start(self, step: int) -> None:
-        # A process that trains several runs loads its libraries only for the first.
-        since, Tracker._process_start = Tracker._process_start or self._opened, None
-        self.record_event("start", step, time.time() - since, lost_steps=self._lost_steps)
+        self.record_event("start", step, time.time() - self._started, lost_steps=self._lost_steps)
 
     def __enter__(self) -> "Tracker":
         return self

@@ -65,9 +65,7 @@ def _unescape(escape: re.Match[str]) -> str:
 
 def _text_of(record: Record, layout: Layout) -> str:
     """Raises a ValueError that says what is wrong."""
-    name, fields = layout.text_field or "", record.fields
-    if record.problem:
-        raise ValueError(record.problem)
+    name, fields = layout.text_field or "", record.sound().fields
     if (value := records.value_of(fields, name)) is records.MISSING:
         texts = {name: len(value) for name, value in fields.items() if isinstance(value, str)}
         remedy = f"Set text_field={max(texts, key=texts.__getitem__)[:40]}." if texts else "Mend or remove the record."

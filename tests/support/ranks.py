@@ -4,7 +4,6 @@ usage: ranks.py COUNT FUNCTION JSON_ARGUMENTS
 """
 
 import dataclasses
-import gc
 import json
 import sys
 import time
@@ -17,7 +16,7 @@ import torch
 
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
-from bertforge.files.processes import collect_garbage_less_often
+from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
 from bertforge.kernels import torch_set
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.kernels.sequences import Sequences
@@ -157,7 +156,7 @@ def on_ranks(count, function, *arguments):
     execute([sys.executable, __file__, count, function.__name__, json.dumps(arguments, default=str)])
 
 
-if __name__ == "__main__":
+def main():
     count, name, arguments = sys.argv[1:]
     if placement := launched_placement():
         with join_ranks(placement, "cpu") as ranks:
@@ -165,4 +164,8 @@ if __name__ == "__main__":
             globals()[name](ranks, *json.loads(arguments))
     else:
         run_local_ranks([sys.executable, *sys.argv], int(count))
-    gc.freeze()  # for a quicker exit, as in the command
+    return 0
+
+
+if __name__ == "__main__":
+    run_without_teardown(main)
