@@ -1,7 +1,7 @@
 """`make ablation`: the paper's argument in small. Five ways to pretrain on the same tokens, each tuned on three tasks.
 
-All take `recipe=fast`'s start, rows, schedule and optimizer, in one plain loop, so that the product needs no one-way
-attention.
+The masked models are runs of `pretrain recipe=fast`. The one-way models take that recipe's start, rows, schedule and
+optimizer in a plain loop, so that the product needs no one-way attention.
 """
 
 import copy
@@ -18,11 +18,13 @@ from torch import Tensor
 from benchmarks.one_way import BOTH_WAYS, LEFT_TO_RIGHT, RIGHT_TO_LEFT, Joined, kernels_for, next_tokens
 from benchmarks.plot import bar_chart
 from benchmarks.study import DEVICE, SEEDS, Study, against, markdown, mean_and_spread, parser_for, plan_of
+from bertforge.files.hub import ModelSource
+from bertforge.kernels.torch_set import TORCH
 from bertforge.model.encoder import Encoder
-from bertforge.model.growing import position_waves
 from bertforge.model.heads import task_loss
-from bertforge.model.huggingface import set_weights
-from bertforge.model.pretraining import BertForPretraining, loss_sums
+from bertforge.model.huggingface import build_model, read_tensors, read_weights, write_tensors
+from bertforge.model.neighbour_start import neighbour_start
+from bertforge.preprocessing.shards import ShardSet
 from bertforge.preprocessing.tokenizer import Tokenizer
 from bertforge.tasks import catalogue
 from bertforge.tasks.rows import logits_of
@@ -32,63 +34,78 @@ from bertforge.train.muon import orthogonalized
 from bertforge.train.plan import Plan
 from bertforge.train.ranks import Ranks
 
-# name: (pairs, the direction of each of its encoders)
+# name: (the name of its files, pairs, the direction of each of its pretrained encoders)
 _MODELS = {
-    "BERT": ("nsp", [BOTH_WAYS]),
-    "no next-sentence prediction": ("none", [BOTH_WAYS]),
-    "left to right": ("none", [LEFT_TO_RIGHT]),
-    "left to right and right to left, joined": ("none", [LEFT_TO_RIGHT, RIGHT_TO_LEFT]),
-    "no pretraining": ("", [BOTH_WAYS]),
+    "BERT": ("bert", "nsp", [BOTH_WAYS]),
+    "no next-sentence prediction": ("no-nsp", "none", [BOTH_WAYS]),
+    "left to right": ("one-way", "none", [LEFT_TO_RIGHT]),
+    "left to right and right to left, joined": ("joined", "none", [LEFT_TO_RIGHT, RIGHT_TO_LEFT]),
+    "no pretraining": ("untrained", "none", []),
 }
 # name: (task, folder, score, batch size, every nth dev example)
 _TASKS = {
     "CoNLL-2003 F1": ("ner", "conll2003", "f1", 32, 2),
-    "SQuAD 1.1 F1": ("squad", "squad-v1.1", "f1", 8, 20),
+    "SQuAD 1.1 F1": ("squad", "squad-v1.1", "f1", 16, 10),
     "SST-2 accuracy": ("sst2", "glue", "accuracy", 32, 1),
 }
-_TASK_RATE = 1e-3
+_TASK_RATE, _MOMENTUM, _WEIGHT_DECAY = 1e-3, 0.9, 0.01
 
 
 def _train(model: torch.nn.Module, rates: list[float], loss_at: Callable[[int], Tensor], muon_scale: float = 0) -> None:
-    matrices = [p for name, p in model.named_parameters() if muon_scale and ".layers." in name and p.ndim == 2]
-    others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
-    optimizer = torch.optim.AdamW(others, betas=(0.9, 0.98), eps=1e-6, weight_decay=0, fused=True)
-    momenta = [torch.zeros_like(matrix) for matrix in matrices]
+    matrices = {name: p for name, p in model.named_parameters() if muon_scale and ".layers." in name and p.ndim == 2}
+    others = [p for name, p in model.named_parameters() if name not in matrices]
+    optimizer = torch.optim.AdamW(others, betas=(_MOMENTUM, 0.98), eps=1e-6, weight_decay=0, fused=True)
+    momenta = {name: torch.zeros_like(matrix) for name, matrix in matrices.items()}
     for step, rate in enumerate(rates):
         loss_at(step).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for parameter in model.parameters():
+            parameter.data.mul_(1 - rate * _WEIGHT_DECAY * (parameter.ndim == 2))
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
-        for matrix, momentum in zip(matrices, momenta, strict=True):
+        for name, matrix in matrices.items():
             assert matrix.grad is not None
-            update = orthogonalized(matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95))
-            matrix.data.sub_(update, alpha=muon_scale * rate * 0.2 * max(matrix.shape) ** 0.5)
+            direction = matrix.grad.lerp(momenta[name].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
+            parts = 3 if name.endswith("attention.weight") else 1  # Q, K and V
+            for part, own in zip(matrix.data.chunk(parts), direction.chunk(parts), strict=True):
+                part.sub_(orthogonalized(own), alpha=muon_scale * rate * 0.2 * max(own.shape) ** 0.5)
         model.zero_grad()
 
 
-def _pretrained(plan: Plan, direction: int, steps: int, path: Path) -> Encoder:
+def _one_way_encoder(plan: Plan, direction: int, path: Path) -> Encoder:
     torch.manual_seed(direction % 3)
-    model, phase = BertForPretraining(plan.config, kernels_for(direction)).to(DEVICE), plan.phases[0]
-    set_weights(model, position_waves(plan.config) if plan.position_waves else {})
+    start = neighbour_start(plan.config, (-direction, -2 * direction))  # the neighbours that it can see
+    model, phase = build_model(plan.config, kernels_for(direction), start).to(DEVICE), plan.phases[0]
 
     def loss_at(step: int) -> Tensor:
         place = step * phase.batch_size
-        share = phase.objective.read_share(place, phase.batch_size, step / steps, Ranks(0, 1, 1, DEVICE), 1 << 30)
+        share = phase.objective.read_share(place, phase.batch_size, 1, Ranks(0, 1, 1, DEVICE), 1 << 30)
         micro = to_micro_batch(share.parts[0], DEVICE)
-        places, targets = micro.masked, micro.masked_ids
-        if direction:
-            micro.batch.ids[places] = targets  # a language model sees the text as it is, and predicts all of it
-            places, targets = next_tokens(micro.batch, direction)
-        losses, _ = loss_sums(model.kernels, model(micro.batch, places), targets, micro.pair_labels)
-        return losses[0] / len(places) + losses[1] / max(share.counts[1], 1)
+        micro.batch.ids[micro.masked] = micro.masked_ids  # it sees the text as it is, and predicts all of it
+        places, targets = next_tokens(micro.batch, direction)
+        return model.kernels.cross_entropy(model(micro.batch, places)[0], targets)[0].mean()
 
-    if steps and path.exists():
-        model.load_state_dict(torch.load(path, weights_only=True))
-    elif steps:
-        rates = [dataclasses.replace(phase, steps=steps).lr_at(step + 1) for step in range(steps)]
-        _train(model, rates, loss_at, plan.settings.optimizer.muon_scale)
-        torch.save(model.state_dict(), path)
+    if not path.exists():
+        _train(
+            model, [phase.lr_at(step + 1) for step in range(phase.steps)], loss_at, plan.settings.optimizer.muon_scale
+        )
+        write_tensors(path, model.encoder.state_dict())
+    model.encoder.load_state_dict(read_tensors(path))
     return model.encoder
+
+
+def _encoders(study: Study, key: str, pairs: str, directions: list[int]) -> list[Encoder]:
+    options = study.options
+    job = [f"data={study.shards(pairs)}", f"model={options.model}", "recipe=fast", f"batch_size={options.batch_size}"]
+    job.append(f"steps={options.steps // max(len(directions), 1)}")  # two encoders share the budget
+    plan = plan_of(*job)
+    if not directions:
+        torch.manual_seed(0)
+        return [build_model(plan.config, TORCH, {}).encoder]
+    if directions == [BOTH_WAYS]:
+        weights = read_weights(ModelSource(str(study.pretrain(key, *job)), "init"), plan.config)
+        return [build_model(plan.config, TORCH, weights).encoder]
+    return [_one_way_encoder(plan, way, study.folder / f"{key}{way:+}.safetensors") for way in directions]
 
 
 def _task_scores(study: Study, title: str, encoders: list[Encoder], tokenizer: Tokenizer) -> list[float]:
@@ -121,20 +138,16 @@ def _task_scores(study: Study, title: str, encoders: list[Encoder], tokenizer: T
 
 
 def main() -> None:
-    parser = parser_for(__doc__, steps=800, batch_size=8)
+    parser = parser_for(__doc__, steps=2000, batch_size=32)
     parser.add_argument("--model", default="tiny")
-    parser.add_argument("--task-steps", type=int, default=200)
-    study = Study("ablation", options := parser.parse_args())
+    parser.add_argument("--task-steps", type=int, default=400)
+    study = Study("ablation", parser.parse_args())
     results: dict[str, dict[str, list[float]]] = {}
-    for number, (name, (pairs, directions)) in enumerate(_MODELS.items()):
-        job = [f"model={options.model}", "recipe=fast", f"batch_size={options.batch_size}"]
-        plan = plan_of(f"data={study.shards(pairs or 'none')}", *job)
-        steps = options.steps // len(directions) * bool(pairs)  # two encoders share the budget
-        encoders = [_pretrained(plan, way, steps, study.folder / f"{number}_{way}.pt") for way in directions]
+    tokenizer = ShardSet(study.shards("none")).tokenizer
+    for name, (key, pairs, directions) in _MODELS.items():
+        encoders = _encoders(study, key, pairs, directions)
         results[name] = {
-            title: study.remembered(
-                f"{number}-{task[0]}", partial(_task_scores, study, title, encoders, plan.tokenizer)
-            )
+            title: study.remembered(f"{key}-{task[0]}", partial(_task_scores, study, title, encoders, tokenizer))
             for title, task in _TASKS.items()
         }
 

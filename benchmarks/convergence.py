@@ -12,6 +12,7 @@ import transformers
 from benchmarks.commands import metrics
 from benchmarks.rows import Rows, peer_model
 from benchmarks.study import DEVICE, SEEDS, Study, markdown, mean_and_spread, parser_for, plan_of, standard_error
+from bertforge.model.neighbour_start import neighbour_start
 from bertforge.preprocessing.shards import ShardSet, Split
 from bertforge.train.charts import COLOURS, Line, line_chart
 from bertforge.train.masked_rows import MaskedRows
@@ -61,7 +62,7 @@ def _peer_run(start: Path, arguments: list[str], dropout: float, seed: int) -> l
 
 
 def main() -> None:
-    parser = parser_for(__doc__, steps=1000, batch_size=4)
+    parser = parser_for(__doc__, steps=1000, batch_size=16)
     parser.add_argument("--model", default="tiny")
     study = Study("convergence", options := parser.parse_args())
     transformers.logging.disable_progress_bar()
@@ -69,12 +70,15 @@ def main() -> None:
     job = [f"data={shards}", f"model={options.model}", "recipe=paper", f"steps={options.steps}", "warmup=0.1"]
     job += [
         f"batch_size={options.batch_size}",
-        "optimizer.lr=5e-4",
+        "optimizer.lr=1e-3",
         f"validation.every={options.steps // _VALIDATIONS}",
     ]
     if not start.exists():
         torch.manual_seed(0)
-        peer_model(plan_of(*job).config).save_pretrained(shutil.copytree(shards / "tokenizer", start))
+        # From purely random weights neither side would get to use context in so few tokens, and so test much.
+        model = peer_model(config := plan_of(*job).config)
+        model.load_state_dict(model.state_dict() | neighbour_start(config))
+        model.save_pretrained(shutil.copytree(shards / "tokenizer", start))
 
     ours, peer = {}, {}
     for dropout, seed in [(0.0, 0), *((0.1, seed) for seed in SEEDS)]:

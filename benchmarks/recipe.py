@@ -10,7 +10,7 @@ from benchmarks.study import Study, against, markdown, mean_and_spread, parser_f
 from bertforge.preprocessing.shards import ShardSet
 from bertforge.train.charts import COLOURS, Line, line_chart
 
-_RATES = (5e-4, 1.5e-3)
+_RATES = (2.5e-4, 5e-4, 1e-3)
 
 
 def _curve(run: Path) -> list[tuple[float, float]]:
@@ -21,7 +21,7 @@ def _curve(run: Path) -> list[tuple[float, float]]:
 
 def _compare(study: Study, shards: Path) -> tuple[list[str], list[Line]]:
     options, rows, lines, scores = study.options, [], [], []
-    # The same schedule and lack of dropout, which both suit a short run.
+    # As in the recipe, a rate that holds and no dropout, which both suit a short run.
     sides = {
         "AdamW": ["recipe=paper", "model.dropout=0", "warmup=0.05", "decay_share=0.3", "optimizer.betas=[0.9,0.98]"]
     }
@@ -43,7 +43,7 @@ def _compare(study: Study, shards: Path) -> tuple[list[str], list[Line]]:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, steps=1000, batch_size=8)
+    parser = parser_for(__doc__, steps=1000, batch_size=16)
     parser.add_argument("--model", default="mini")
     parser.add_argument("--task-steps", type=int, default=150)
     parser.add_argument("--only", choices=["tiny", "comparison"])

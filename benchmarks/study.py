@@ -13,6 +13,7 @@ import torch
 from benchmarks.commands import bertforge
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
+from bertforge.files.processes import keep_few_plans
 from bertforge.train.hardware import keep_freed_memory
 from bertforge.train.plan import Plan
 from bertforge.train.pretrain_plan import make_plan
@@ -40,6 +41,7 @@ class Study:
 
     def __post_init__(self) -> None:
         keep_freed_memory()
+        keep_few_plans()
         self.folder.mkdir(parents=True, exist_ok=True)
 
     @property

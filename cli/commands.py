@@ -36,7 +36,9 @@ def _pretrain_defaults(given: dict[str, str]) -> dict[str, str]:
 
 
 COMMANDS = {
-    "vocab": Command("train a WordPiece vocabulary on a corpus", VocabSettings, "bertforge.preprocessing.vocab_job"),
+    "vocab": Command(
+        "train a vocabulary on a corpus, or extend one", VocabSettings, "bertforge.preprocessing.vocab_job"
+    ),
     "preprocess": Command(
         "turn a corpus into shards of masked pairs", PreprocessSettings, "bertforge.preprocessing.shard_job"
     ),

@@ -1,4 +1,4 @@
-"""Starting weights that are not random: for a trained model's new pieces and positions, and positions as waves."""
+"""Starting weights for a trained model's new pieces and positions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,6 @@ from bertforge.model.config import BertConfig
 
 _BY_PIECE = ("bert.embeddings.word_embeddings.weight", "cls.predictions.bias")
 _BY_POSITION = "bert.embeddings.position_embeddings.weight"
-_FASTEST_WAVE, _WAVE_RANGE, _WAVE_HEIGHT = 2.2, 200, 0.06
 
 
 def grow_weights(
@@ -26,10 +25,3 @@ def grow_weights(
     positions = weights[_BY_POSITION]
     grown[_BY_POSITION] = positions[torch.arange(config.max_positions) % len(positions)]
     return grown
-
-
-def position_waves(config: BertConfig) -> dict[str, Tensor]:
-    """Sines and cosines with periods of 3 to 570 tokens, in which "the next token" is the same turn everywhere."""
-    count = -(-config.hidden // 2)
-    angles = torch.arange(config.max_positions)[:, None] * _FASTEST_WAVE * _WAVE_RANGE ** -(torch.arange(count) / count)
-    return {_BY_POSITION: _WAVE_HEIGHT * torch.cat([angles.sin(), angles.cos()], 1)[:, : config.hidden].contiguous()}

@@ -145,18 +145,14 @@ def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
     return weights
 
 
-def _view(model: Model, tensor: PublishedTensor) -> Tensor:
+def view_of(model: Model, tensor: PublishedTensor) -> Tensor:
     return model.get_parameter(tensor.parameter).detach().view(-1)[tensor.start : tensor.stop].view(tensor.shape)
-
-
-def get_weights(model: Model) -> dict[str, Tensor]:
-    return {tensor.name: _view(model, tensor).clone() for tensor in published_tensors(model.config)}
 
 
 def set_weights(model: Model, weights: Mapping[str, Tensor]) -> None:
     for tensor in published_tensors(model.config):
         if tensor.name in weights:
-            _view(model, tensor).copy_(weights[tensor.name])
+            view_of(model, tensor).copy_(weights[tensor.name])
 
 
 def build_model(config: BertConfig, kernels: Kernels, weights: Mapping[str, Tensor]) -> Model:

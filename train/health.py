@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 _SMOOTHING, _STEPS_TO_SMOOTH = 0.9, 20
 _FP16_SETTLING_STEPS = 16  # its loss scale starts at 2**16, and halves with each skipped step
-_NEAR_UNIGRAM, _STEPS_AT_UNIGRAM = 0.25, 200
+NEAR_UNIGRAM, _STEPS_AT_UNIGRAM = 0.25, 200
 _REMEDY = (
     "The checkpoints from before the trouble are kept. "
     "Branch from one with resume_from=CHECKPOINT, a new out and a lower optimizer.lr."
@@ -57,7 +57,7 @@ class Health:
                 f"step {step}: the masked-LM loss is {loss:.2f}, and has stayed far above its best of {best:.2f} for "
                 f"{self.steps_far_above} steps (health.loss_margin, health.patience). {_REMEDY}"
             )
-        self.steps_at_unigram = self.steps_at_unigram + 1 if abs(smoothed - unigram_loss) < _NEAR_UNIGRAM else 0
+        self.steps_at_unigram = self.steps_at_unigram + 1 if abs(smoothed - unigram_loss) < NEAR_UNIGRAM else 0
         if self.steps_at_unigram and self.steps_at_unigram % _STEPS_AT_UNIGRAM == 0:
             log.warning(
                 "step %d: for %d steps the masked-LM loss has stayed at the corpus's unigram loss (%.2f), so the model "

@@ -12,7 +12,7 @@ from bertforge.files.hub import ModelSource
 from bertforge.kernels.backend import select_kernels
 from bertforge.kernels.devices import DTYPES
 from bertforge.model import huggingface
-from bertforge.model.growing import position_waves
+from bertforge.model.neighbour_start import neighbour_start
 from bertforge.model.published import count_parameters, published_tensors
 from bertforge.train import checkpoints, hardware
 from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
@@ -37,7 +37,7 @@ def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
     if checkpoint:
         return huggingface.read_weights(ModelSource(str(checkpoint), "checkpoint"), plan.config)
     if not plan.init:
-        return position_waves(plan.config) if plan.position_waves else {}
+        return neighbour_start(plan.config) if plan.neighbour_start else {}
     weights = plan.init.weights(plan.config, plan.tokenizer)
     # A task's own layers are expected to be new.
     expected = [one for one in published_tensors(plan.config) if one.name.startswith(("bert.", "cls."))]
@@ -65,8 +65,8 @@ def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_p
         "peak_tflops": settings.peak_tflops or hardware.peak_tflops(ranks.device, dtype),
     }
 
-    weights = _starting_weights(plan, checkpoint)
     torch.manual_seed(settings.seed)
+    weights = _starting_weights(plan, checkpoint)
     model = huggingface.build_model(config, kernels, weights)
     model.encoder.recompute = settings.activation_checkpointing and not plan.frozen
     for name, parameter in model.named_parameters():

@@ -13,7 +13,7 @@ from torch import Tensor
 from bertforge.model.published import PublishedTensor
 from bertforge.train.partitions import Piece
 
-_MOMENTUM, _ADAMW_UPDATE_SIZE = 0.95, 0.2
+_ADAMW_UPDATE_SIZE = 0.2
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5  # Keller Jordan's coefficients
 
 
@@ -44,7 +44,8 @@ class PartitionedMuon(torch.optim.AdamW):
     def _step_matrices(self, flat: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state = self.state[flat]
         state["step"] += 1
-        direction = gradient.lerp_(state["exp_avg"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)  # Nesterov's
+        momentum = group["betas"][0]
+        direction = gradient.lerp_(state["exp_avg"].lerp_(gradient, 1 - momentum), momentum)  # Nesterov's
         lr = group["lr"] * group["muon"]
         flat.mul_(1 - lr * group["weight_decay"])
         for tensor, piece, is_cut in self._matrices:

@@ -84,7 +84,7 @@ class Plan:
     resume_from: str | None = None
     frozen: tuple[str, ...] = ()  # the parameters whose names start so are not trained
     has_pairs: bool = True
-    position_waves: bool = False
+    neighbour_start: bool = False
     output_bias: float = 0.0  # where a new output layer's starts
     exports_best: bool = False
 

@@ -48,8 +48,8 @@ def _particulars(settings: PretrainSettings, shards: ShardSet) -> dict[str, Any]
     particulars: dict[str, Any] = {} if settings.decay_share == 1 else {"decay_share": settings.decay_share}
     if masking := _fresh_masking(settings, shards):
         particulars |= {"fresh_masks": True, "masking": masking.unit, "mask_rate": masking.rate}
-    if settings.model.position_waves:
-        particulars["model.position_waves"] = True
+    if settings.model.neighbour_start:
+        particulars["model.neighbour_start"] = True
     if settings.short_rows.first:
         particulars |= {f"short_rows.{name}": value for name, value in dataclasses.asdict(settings.short_rows).items()}
     return particulars
@@ -122,7 +122,7 @@ def make_plan(settings: PretrainSettings) -> Plan:
         _particulars(settings, sets[0]),
         settings.resume_from,
         has_pairs=has_pairs,
-        position_waves=settings.model.position_waves,
+        neighbour_start=settings.model.neighbour_start,
     )
     for shards in sets:
         _check_shards(shards, sets[0], plan)

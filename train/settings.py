@@ -14,7 +14,7 @@ class ModelSettings:
     heads: int | None = key(None, "attention heads", least=1)
     intermediate: int | None = key(None, "width of the feed-forward layers", least=1)
     max_positions: int | None = key(None, "the longest sequence; null is 512, or what init has", least=8, most=32768)
-    position_waves: bool = key(False, "start the position embeddings as sine waves, and not at random")
+    neighbour_start: bool = key(False, "without init, start with some heads looking at the neighbouring tokens")
     dropout: float = key(0.1, "dropout on hidden states and attention weights", least=0, most=0.99)
 
 

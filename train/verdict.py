@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from bertforge.train.health import NEAR_UNIGRAM
+
 Row = dict[str, Any]
-_NEAR_UNIGRAM, _BAG_OF_WORDS = 0.25, 1.0  # how far below the unigram loss a model gets without word order
+_BAG_OF_WORDS = 1.0  # how far below the unigram loss a model gets without word order
 _DIVERGED, _OVERFITTED, _STARVED = 1.0, 0.1, 0.1
 _FEWEST_ROWS = 3
 
@@ -33,7 +35,7 @@ def _pretraining(rows: list[Row], unigram: float) -> Finding:
     if training[-1] > training.min() + _DIVERGED:
         rose = f"the masked-LM loss rose from {training.min():.2f} to {training[-1]:.2f}"
         return Finding("bad", f"Diverged: {rose}. Branch from an earlier checkpoint with a lower rate.")
-    if loss > unigram - _NEAR_UNIGRAM:
+    if loss > unigram - NEAR_UNIGRAM:
         return Finding("bad", f"Not using context yet. {stands} If the warm-up is over, check the rate and the data.")
     if loss > unigram - _BAG_OF_WORDS:
         return Finding("warning", f"On the plateau where word order is ignored. {stands} Train on, or try recipe=fast.")

@@ -5,16 +5,12 @@ defaults:
 
 model:
   dropout: 0
-  position_waves: true
+  neighbour_start: true
 steps: 20000
 batch_size: 32
-warmup: 0.05
-decay_share: 0.3
-mask_rate: 0.25
-short_rows:
-  first: 8
-  hold: 0.2
-  until: 0.6
+warmup: 0.02
+decay_share: 0.5
+mask_rate: 0.35
 phase2:
   steps: 2000
   batch_size: 8

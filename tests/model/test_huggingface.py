@@ -14,6 +14,7 @@ from bertforge.model.config import BertConfig
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.model.published import count_parameters
 from support.commands import hub_model
+from support.peers import published_weights
 
 SMALL = BertConfig(50, layers=2, hidden=16, heads=2, intermediate=24, max_positions=40)
 LARGE = BertConfig(30522, layers=24, hidden=1024, heads=16, intermediate=4096)
@@ -55,16 +56,12 @@ def test_a_published_model_gives_the_logits_of_transformers(name):
 def test_large_has_the_published_number_of_parameters():
     with torch.device("meta"):
         model = BertForPretraining(LARGE)
-    assert (
-        sum(weight.numel() for weight in huggingface.get_weights(model).values())
-        == count_parameters(LARGE)
-        == 336_226_108
-    )
+    assert sum(weight.numel() for weight in published_weights(model).values()) == count_parameters(LARGE) == 336_226_108
     assert sum(parameter.numel() for parameter in model.parameters()) == 336_226_108 + 6 * 1024  # the padding
 
 
 def test_initialisation_is_the_papers():
-    weights = huggingface.get_weights(BertForPretraining(BertConfig(500, 1, 256, 4, 512)))
+    weights = published_weights(BertForPretraining(BertConfig(500, 1, 256, 4, 512)))
     for name, weight in weights.items():
         if weight.ndim == 1:
             assert (weight == name.endswith("LayerNorm.weight")).all(), name
@@ -75,7 +72,7 @@ def test_initialisation_is_the_papers():
 @pytest.fixture
 def folder(tmp_path):
     torch.manual_seed(0)
-    weights = {name: torch.randn_like(x) / 3 for name, x in huggingface.get_weights(BertForPretraining(SMALL)).items()}
+    weights = {name: torch.randn_like(x) / 3 for name, x in published_weights(BertForPretraining(SMALL)).items()}
     huggingface.write_model(tmp_path, SMALL, weights)
     return tmp_path
 
@@ -98,7 +95,7 @@ def test_our_folder_gives_our_logits_in_transformers(folder):
 def test_other_spellings_of_the_names_load_the_same(rename, folder):
     weights = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
     save_file({rename(name): value for name, value in weights.items()}, folder / "model.safetensors")
-    torch.testing.assert_close(huggingface.get_weights(load(folder)), weights, atol=0, rtol=0)
+    torch.testing.assert_close(published_weights(load(folder)), weights, atol=0, rtol=0)
 
 
 def test_weights_in_several_files_load_the_same(folder):

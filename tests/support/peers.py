@@ -3,6 +3,8 @@
 import torch
 
 from benchmarks.rows import Rows
+from bertforge.model.huggingface import view_of
+from bertforge.model.published import published_tensors
 
 
 def padded_inputs(table):
@@ -35,8 +37,8 @@ class Muon(torch.optim.AdamW):
     def step(self):
         rate = self.scale * self.param_groups[0]["lr"]
         for weight in self.momenta:
-            self.momenta[weight] = 0.95 * self.momenta[weight] + weight.grad
-            u, values, v = torch.linalg.svd(weight.grad + 0.95 * self.momenta[weight], full_matrices=False)
+            self.momenta[weight] = 0.9 * self.momenta[weight] + weight.grad
+            u, values, v = torch.linalg.svd(weight.grad + 0.9 * self.momenta[weight], full_matrices=False)
             values = values / values.norm()
             for _ in range(5):
                 values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
@@ -66,3 +68,7 @@ def plain_training(model, optimizer_name, batches, rates):
         optimizer.step()
         optimizer.zero_grad()
     return losses, norms
+
+
+def published_weights(model):
+    return {tensor.name: view_of(model, tensor).clone() for tensor in published_tensors(model.config)}

@@ -13,6 +13,7 @@ from bertforge.model.pretraining import BertForPretraining
 from bertforge.train.placement import first_host, launched_placement
 from bertforge.train.run_folder import RunFolder
 from support.commands import bertforge, read_metrics
+from support.peers import published_weights
 from support.ranks import plan_of
 
 
@@ -20,7 +21,7 @@ from support.ranks import plan_of
 def pretrained(vocab, tmp_path):
     folder = shutil.copytree(vocab, tmp_path / "pretrained")
     config = BertConfig(601, layers=1, hidden=16, heads=2, intermediate=8, max_positions=64)
-    huggingface.write_model(folder, config, huggingface.get_weights(BertForPretraining(config)))
+    huggingface.write_model(folder, config, published_weights(BertForPretraining(config)))
     return folder
 
 

@@ -1,0 +1,31 @@
+import pytest
+import torch
+import transformers
+
+from bertforge.kernels.torch_set import TORCH
+from bertforge.model import huggingface
+from bertforge.model.config import BertConfig
+from bertforge.model.neighbour_start import neighbour_start
+from support.peers import published_weights
+
+
+@pytest.mark.parametrize(("hidden", "heads", "offsets"), [(128, 2, (1, -1)), (128, 2, (-1, -2)), (512, 8, (1, -1))])
+def test_in_transformers_two_heads_look_at_the_neighbours_and_the_others_nowhere(hidden, heads, offsets, tmp_path):
+    torch.manual_seed(0)
+    config = BertConfig(500, 2, hidden, heads, 64)
+    model = huggingface.build_model(config, TORCH, neighbour_start(config, offsets))
+    huggingface.write_model(tmp_path, config, published_weights(model))
+    peer = transformers.BertModel.from_pretrained(tmp_path, attn_implementation="eager")
+    with torch.no_grad():
+        (lower,), (upper,) = peer(torch.randint(500, (1, 512)), output_attentions=True).attentions
+    for head, offset in enumerate(offsets):
+        assert lower[head].diagonal(offset).mean() > 0.9
+    assert (lower[2:] < 0.05).all() and (upper < 0.05).all()
+
+
+@pytest.mark.parametrize(("hidden", "heads"), [(34, 2), (6, 1), (4, 4)])
+def test_it_fits_odd_sizes(hidden, heads):
+    config = BertConfig(50, 1, hidden, heads, 8)
+    weights = neighbour_start(config)
+    built = published_weights(huggingface.build_model(config, TORCH, weights))
+    assert all(torch.equal(built[name], weight) for name, weight in weights.items())
