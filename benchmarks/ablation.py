@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.one_way import BOTH_WAYS, LEFT_TO_RIGHT, RIGHT_TO_LEFT, Joined, kernels_for, next_tokens
+from benchmarks.plans import plan_of
 from benchmarks.plot import bar_chart
-from benchmarks.study import DEVICE, SEEDS, Study, against, markdown, mean_and_spread, parser_for, plan_of
+from benchmarks.study import DEVICE, SEEDS, Study, against, markdown, mean_and_spread, parser_for
 from bertforge.files.hub import ModelSource
 from bertforge.kernels.torch_set import TORCH
 from bertforge.model.encoder import Encoder

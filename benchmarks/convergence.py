@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from benchmarks.commands import metrics
+from benchmarks.plans import plan_of
 from benchmarks.rows import Rows, peer_model
-from benchmarks.study import DEVICE, SEEDS, Study, markdown, mean_and_spread, parser_for, plan_of, standard_error
+from benchmarks.study import DEVICE, SEEDS, Study, markdown, mean_and_spread, parser_for, standard_error
 from bertforge.model.neighbour_start import neighbour_start
 from bertforge.preprocessing.shards import ShardSet, Split
 from bertforge.train.charts import COLOURS, Line, line_chart

@@ -12,16 +12,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from benchmarks.plans import plan_of
 from benchmarks.pretrain_speed import run_pretrain
 from benchmarks.rows import Rows, peer_model
-from bertforge.cli.arguments import parse_arguments
-from bertforge.cli.config import compose_settings
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.train.hardware import keep_freed_memory
 from bertforge.train.loader import to_micro_batch
 from bertforge.train.order import share_out
 from bertforge.train.plan import Plan
-from bertforge.train.pretrain_plan import make_plan
 from bertforge.train.ranks import Ranks
 
 CPU = torch.device("cpu")
@@ -29,14 +27,10 @@ _RUNS = {"tiny": (24, 4), "base": (4, 1)}  # steps, and how many of them are war
 _MICRO_BATCH_TOKENS = 32768
 
 
-def _plan(arguments: list[str]) -> Plan:
-    return make_plan(compose_settings("pretrain", parse_arguments([*arguments, "out=unused"])))
-
-
 def loader(data: str, steps: int) -> None:
     """One rank's work at the Large recipe's batch sizes. The time is CPU time, so it counts as one core."""
     pa.set_cpu_count(1)
-    for phase in _plan([f"data={data}", "model=large"]).phases:
+    for phase in plan_of(f"data={data}", "model=large").phases:
         for size in (1, 16, 64, 256):
             tokens, spread, seconds = 0, 0.0, 0.0
             for step in range(steps):
@@ -85,7 +79,7 @@ def main() -> None:
         job = [f"data={arguments.data}", f"model={name}", "recipe=paper", f"steps={steps}", "phase2.steps=0"]
         job += [f"batch_size={arguments.batch_size}", "device=cpu"]
         ours = statistics.median(row["tokens_per_second"] for row in run_pretrain(*job)[warm_up:])
-        peer = statistics.median(_peer_rates(_plan(job))[warm_up:])
+        peer = statistics.median(_peer_rates(plan_of(*job))[warm_up:])
         print(f"model={name}: {ours:,.0f} tokens/s, transformers {peer:,.0f}: {ours / peer:.2f} times", flush=True)
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.commands import BERTFORGE
 from bertforge.files.archives import open_bytes
 from bertforge.files.hub import ModelSource
 from bertforge.preprocessing.corpus import find_corpus
@@ -48,7 +49,7 @@ def _peak_memory(pid: int) -> int:
 
 
 def run_job(corpus: Path, tokenizer: str, out: Path) -> Usage:
-    command = [sys.executable, "-P", "-m", "bertforge.cli", "preprocess", f"input={corpus}", f"tokenizer={tokenizer}"]
+    command = [*BERTFORGE, "preprocess", f"input={corpus}", f"tokenizer={tokenizer}"]
     usage, start = Usage(), time.perf_counter()
     with psutil.Popen([*command, f"out={out}", "dedup=false"], stderr=subprocess.PIPE, text=True) as job:
         while job.poll() is None:

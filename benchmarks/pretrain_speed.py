@@ -1,9 +1,7 @@
 """The speed of the real `pretrain` command, as its own metrics give it: loader, DeepSpeed and optimizer included."""
 
-import json
 import statistics
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from benchmarks.commands import BERTFORGE, metrics
 from benchmarks.rows import Rows
 from benchmarks.timing import Scale
 from bertforge.preprocessing import shards
@@ -30,8 +29,8 @@ def run_pretrain(*arguments: str) -> list[dict[str, Any]]:
             "wandb.mode=disabled",
             "offline=true",
         ]
-        subprocess.run([sys.executable, "-m", "bertforge.cli", "pretrain", *arguments, *fixed], check=True)
-        return [row for row in map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()) if "loss" in row]
+        subprocess.run([*BERTFORGE, "pretrain", *arguments, *fixed], check=True)
+        return metrics(Path(out), "loss")
 
 
 def _write_random_shards(folder: Path, count: int, seq_len: int, tokenizer: Tokenizer) -> None:

@@ -11,12 +11,8 @@ from typing import Any
 import torch
 
 from benchmarks.commands import bertforge
-from bertforge.cli.arguments import parse_arguments
-from bertforge.cli.config import compose_settings
 from bertforge.files.processes import keep_few_plans
 from bertforge.train.hardware import keep_freed_memory
-from bertforge.train.plan import Plan
-from bertforge.train.pretrain_plan import make_plan
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SEEDS = range(3)
@@ -76,10 +72,6 @@ class Study:
         (self.options.out / f"{self.name}.md").write_text("\n".join(lines) + "\n")
         (self.options.out / f"{self.name}.svg").write_text(plot)
         print(*lines, f"\nwrote {self.options.out / self.name}.md and .svg", sep="\n")
-
-
-def plan_of(*arguments: object) -> Plan:
-    return make_plan(compose_settings("pretrain", parse_arguments([*map(str, arguments), "out=unused"])))
 
 
 def mean_and_spread(values: Sequence[float], digits: int = 1) -> str:
