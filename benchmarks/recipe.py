@@ -10,7 +10,7 @@ from benchmarks.study import Study, against, markdown, mean_and_spread, parser_f
 from bertforge.preprocessing.shards import ShardSet
 from bertforge.train.charts import COLOURS, Line, line_chart
 
-_RATES = (2.5e-4, 5e-4, 1e-3)
+_RATES = (5e-4, 1e-3, 2e-3)
 
 
 def _curve(run: Path) -> list[tuple[float, float]]:

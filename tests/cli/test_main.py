@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.support.commands import execute
+from support.commands import execute
 
 # Stands in for a library's thread that asks for the GIL during the teardown, which happens only now and then.
 ABORTS_IN_TEARDOWN = """

@@ -40,7 +40,7 @@ def accuracies(tmp_path_factory):
         PreprocessSettings([f"{folder}/text"], f"{folder}/shards", tokenizer=f"{folder}/vocab.txt", **settings)
     )
     sizes = ["model=tiny", "model.layers=1", "model.hidden=32", "model.heads=2", "model.intermediate=64"]
-    job = [f"data={folder}/shards", *sizes, "recipe=fast", "short_rows.first=null", "steps=250", "optimizer.lr=1e-2"]
+    job = [f"data={folder}/shards", *sizes, "recipe=fast", "steps=250", "optimizer.lr=1e-2"]
     ranks.on_ranks(
         1, ranks.with_faults, [*job, "optimizer.muon_scale=1", "device=cpu", "wandb.mode=disabled"], folder / "runs"
     )
