@@ -117,6 +117,9 @@ class SentenceTask:
                 f"({listed(spellings.values())}). Set label_column to a column of two classes or more, "
                 "or use task=regress for numbers."
             )
+        counts = Counter(label.casefold() for label in targets)
+        if lone := [label for folded, label in spellings.items() if counts[folded] == 1]:
+            log.warning("%s: only one example has the label %s. If it is mistyped, mend it", train.name, listed(lone))
         is_numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in spellings)
         return tuple(sorted(spellings.values(), key=float if is_numeric else str.casefold))
 

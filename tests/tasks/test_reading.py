@@ -133,6 +133,13 @@ def test_bad_input_is_named_by_file_and_line(task, content, message, tokenizer, 
         reader.encode(data, Head(head.kind, head.labels, max_len=32), tokenizer)
 
 
+def test_a_label_that_occurs_once_is_pointed_out(tmp_path, caplog):
+    write_csv(tmp_path / "data.csv", [("text", "label"), *REVIEWS * 2, ("It broke.", "bad."), ("It works.", "Good")])
+    reader = catalogue.make_task("classify", TaskSettings())
+    assert reader.new_head(reader.read(tmp_path / "data.csv", True)).labels == ("bad", "bad.", "good")
+    assert 'only one example has the label "bad.". ' in caplog.text
+
+
 def test_a_bare_vocabulary_with_a_stray_capital_is_not_guessed_at(vocab, tmp_path):
     (tmp_path / "vocab.txt").write_text((vocab / "vocab.txt").read_text() + "COVID\n")
     with pytest.raises(UserError, match=r"vocab\.txt: its casing is unclear.*do_lower_case"):
