@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +109,10 @@ def _encoders(study: Study, key: str, pairs: str, directions: list[int]) -> list
     return [_one_way_encoder(plan, way, study.folder / f"{key}{way:+}.safetensors") for way in directions]
 
 
-def _task_scores(study: Study, title: str, encoders: list[Encoder], tokenizer: Tokenizer) -> list[float]:
+def _task_scores(
+    study: Study, title: str, pretrained: Callable[[], list[Encoder]], tokenizer: Tokenizer
+) -> list[float]:
+    encoders = pretrained()
     name, folder, score, batch_size, nth = _TASKS[title]
     task, steps = catalogue.make_task(name, TaskSettings()), study.options.task_steps
     files = (catalogue.split_file(study.options.data / "tasks" / folder, name, (split,)) for split in ("train", "dev"))
@@ -146,7 +149,7 @@ def main() -> None:
     results: dict[str, dict[str, list[float]]] = {}
     tokenizer = ShardSet(study.shards("none")).tokenizer
     for name, (key, pairs, directions) in _MODELS.items():
-        encoders = _encoders(study, key, pairs, directions)
+        encoders = cache(partial(_encoders, study, key, pairs, directions))  # not needed where all scores are kept
         results[name] = {
             title: study.remembered(f"{key}-{task[0]}", partial(_task_scores, study, title, encoders, tokenizer))
             for title, task in _TASKS.items()
