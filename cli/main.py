@@ -58,8 +58,6 @@ def _run() -> int:
     except signals.Stopped as stop:
         # Rank 0 alone reports it: a launcher that saw another rank fail would kill rank 0 while it closes the run.
         return 0 if placement and placement.rank else stop.exit_code
-    except SystemExit as ending:  # of local ranks, which have said why
-        return ending.code if isinstance(ending.code, int) else 1
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -63,4 +63,8 @@ def run_without_teardown(program: Callable[[], int]) -> int:
                 stream.flush()
         os._exit(code)
 
-    return (code := program())
+    try:
+        code = program()
+    except SystemExit as ending:  # of local ranks, which have said why
+        code = ending.code if isinstance(ending.code, int) else 1
+    return code
