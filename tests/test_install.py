@@ -1,14 +1,15 @@
-"""The package as users get it: in a new environment outside the checkout.
+"""The package as users get it: in a new environment outside the checkout."""
 
-The new environment borrows this one's dependencies, as a cluster user borrows a site's torch. With `-m fresh` the
-tests install every dependency anew as well.
-"""
-
+import importlib.metadata
 import shutil
 import sys
 import sysconfig
+import tomllib
 
 import pytest
+import transformers
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from support.commands import REPOSITORY, execute, read_metrics
 
@@ -24,20 +25,32 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("dependencies", ["borrowed", pytest.param("fresh", marks=pytest.mark.fresh)])
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job(form, dependencies, source, corpus, tmp_path):
+def test_every_dependency_has_an_upper_bound_that_its_pin_is_within():
+    declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    for requirement in map(Requirement, declared):
+        assert "<" in [specifier.operator for specifier in requirement.specifier], requirement
+        assert importlib.metadata.version(requirement.name) in requirement.specifier
+
+
+def install_a_wheel_with_only_torch_pinned(python, source, folder):
+    """pip takes the newest of all else that our bounds allow, as it does for a user."""
+    execute([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source])
+    torch = f"torch=={Version(importlib.metadata.version('torch')).base_version}"
+    execute([sys.executable, "-m", "pip", "--python", python, "install", *folder.glob("*.whl"), torch])
+
+
+def install_from_git_beside_borrowed_packages(python, source, folder):
+    """As a cluster's user borrows the site's torch."""
+    (next(folder.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-build-isolation", "--ignore-installed"]
+    execute([python, "-m", "pip", "install", *options, f"git+file://{source}"])
+
+
+@pytest.mark.parametrize("install", [install_a_wheel_with_only_torch_pinned, install_from_git_beside_borrowed_packages])
+def test_an_installed_copy_runs_the_main_job(install, source, corpus, tmp_path):
     execute([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"])
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/bertforge"
-    if form == "wheel":
-        execute([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])
-    package = next(tmp_path.glob("*.whl")) if form == "wheel" else f"git+file://{source}"
-    if dependencies == "borrowed":
-        (next(tmp_path.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        execute([python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package])
-    else:
-        execute([python, "-m", "ensurepip"])
-        execute([python, "-m", "pip", "install", "--constraint", source / "requirements.txt", package])
+    install(python, source, tmp_path)
 
     for arguments in (
         ["vocab", f"input={corpus}", "out=vocab", "size=500"],
@@ -48,11 +61,9 @@ def test_an_installed_copy_runs_the_main_job(form, dependencies, source, corpus,
         execute([command, *arguments], cwd=tmp_path)
     assert read_metrics(tmp_path / "run")[-1]["step"] == 3
 
-    if dependencies == "fresh":
-        execute([python, "-m", "pip", "install", "--constraint", source / "requirements.txt", "transformers"])
-    load = "transformers.BertForPreTraining.from_pretrained('run/model'); print(backend.__file__)"
-    script = f"import transformers; from bertforge.kernels import backend; {load}"
+    script = "from bertforge.kernels import backend; print(backend.__file__)"
     assert execute([python, "-c", script], cwd=tmp_path).stdout.startswith(str(tmp_path / "venv"))
+    transformers.BertForPreTraining.from_pretrained(tmp_path / "run/model")
 
 
 def test_transformers_imports_inside_the_checkout():
