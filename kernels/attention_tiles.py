@@ -1,7 +1,6 @@
-"""Attention's tile sizes: one set for the H100 and H200, and one that fits every other card.
+"""Attention's tile sizes: a set for the H100 and H200, one that fits every other card, and others for tuning to try.
 
-They are chosen from the compiler's reports (`make kernel-report`) and have not been timed; `make gpu-check` times them
-beside other candidates.
+They are chosen from the compiler's reports (`make kernel-report`), and have not been timed.
 """
 
 from functools import cache
@@ -16,17 +15,27 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys}w{self.warps}s{self.stages}"
+
 
 class TileSet(NamedTuple):
     forward: Tiles
     backward_queries: Tiles
     backward_keys: Tiles
+    backward_whole: Tiles | None = None  # replaces those two when no sequence is longer than its keys
+
+    def __str__(self) -> str:
+        if self.backward_whole:
+            return f"{self.forward}, whole {self.backward_whole}"
+        return f"{self.forward}, {self.backward_queries}, {self.backward_keys}"
 
 
 _HOPPER = TileSet(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3))
 _SAFE = TileSet(Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 3))
 _WIDE_HEADS = TileSet(Tiles(128, 32, 8, 2), Tiles(64, 32, 4, 2), Tiles(16, 64, 4, 2))
 _FP32 = TileSet(Tiles(64, 32, 8, 1), Tiles(32, 32, 8, 1), Tiles(32, 32, 8, 1))  # no tensor cores: they would round
+_WHOLE_KEYS = 128
 
 
 @cache
@@ -39,3 +48,18 @@ def choose_tiles(head_dim: int, element_bytes: int) -> TileSet:
     if triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90:
         return _HOPPER
     return _SAFE
+
+
+def alternatives(head_dim: int, element_bytes: int, seq_len: int) -> tuple[list[Tiles], list[TileSet]]:
+    """(tiles for the forward pass, sets for the backward pass), each with the untuned one first."""
+    untuned = choose_tiles(head_dim, element_bytes)
+    forwards, backwards, is_short = [untuned.forward], [untuned], seq_len <= _WHOLE_KEYS
+    if untuned in (_FP32, _WIDE_HEADS):  # with few registers to spare
+        backwards += [untuned._replace(backward_whole=Tiles(16, _WHOLE_KEYS, 8, 1))] * is_short
+        return forwards, backwards
+    if is_short:
+        backwards += [untuned._replace(backward_whole=Tiles(queries, _WHOLE_KEYS, 8, 3)) for queries in (32, 16)]
+    else:
+        backwards.append(untuned._replace(backward_queries=Tiles(128, 64, 8, 3), backward_keys=Tiles(32, 128, 8, 3)))
+    backwards.append(_SAFE if untuned == _HOPPER else _HOPPER)
+    return [*forwards, Tiles(64, 64, 4, 3)], backwards

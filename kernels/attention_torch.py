@@ -47,3 +47,9 @@ def attention(qkv: Tensor, sequences: Sequences, dropout: float = 0.0) -> Tensor
         q, k, v = (part.transpose(1, 2) for part in group.unflatten(0, filled.shape).unbind(2))
         outputs.append(_attend(q, k, v, filled, dropout).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, padded.slot_of_token)
+
+
+def flash_attention(qkv: Tensor, sequences: Sequences, dropout: float = 0.0) -> Tensor:
+    """The same with no padding, for 16 bits on a GPU. Through the private operator, as `varlen_attn` has no dropout."""
+    ragged = (sequences.offsets, sequences.offsets, sequences.longest, sequences.longest)
+    return torch.ops.aten._flash_attention_forward(*qkv.unbind(1), *ragged, dropout, False, False)[0]

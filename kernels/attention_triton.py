@@ -2,6 +2,7 @@
 
 The backward pass is two kernels, one for dQ and one for dK and dV. Each recomputes the scores, which costs two more
 matrix products than a single kernel would, but needs no atomics: every address has one writer, and results repeat.
+Where one program can hold all the keys of a sequence, a single kernel needs none either.
 """
 
 from __future__ import annotations
@@ -23,11 +24,16 @@ _VARYING = ["tokens", "tiles", "seed", "threshold"]
 
 
 @triton.jit
-def _locate(Offsets: tl.tensor, tiles: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's sequence, as (its first token, its length), and the first row of this program's tile in it."""
-    sequence = tl.program_id(0) // tiles
-    first = tl.load(Offsets + sequence)
-    return first, tl.load(Offsets + sequence + 1) - first, tl.program_id(0) % tiles * TILE
+def _locate(
+    Offsets: tl.tensor, tiles: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's (head, sequence's first token, sequence's length, first row in the sequence).
+
+    The head changes fastest, so that programs which run together read neighbouring bytes.
+    """
+    tile = tl.program_id(0) // HEADS
+    first = tl.load(Offsets + tile // tiles)
+    return tl.program_id(0) % HEADS, first, tl.load(Offsets + tile // tiles + 1) - first, tile % tiles * TILE
 
 
 @triton.jit
@@ -51,9 +57,9 @@ def _dot(a: tl.tensor, b: tl.tensor, sum: tl.tensor = None) -> tl.tensor:
 def _store_column_sums(
     Sums: tl.tensor, tile: tl.tensor, inside: tl.tensor, HIDDEN: tl.constexpr, DIM: tl.constexpr
 ) -> None:
-    """Into this program's own row of Sums."""
-    columns = tl.arange(0, tile.shape[1])
-    Sums += tl.program_id(0).to(tl.int64) * (3 * HIDDEN) + tl.program_id(1) * DIM
+    """Into this head's columns of this tile's own row of Sums."""
+    columns, heads = tl.arange(0, tile.shape[1]), HIDDEN // DIM
+    Sums += (tl.program_id(0) // heads).to(tl.int64) * (3 * HIDDEN) + tl.program_id(0) % heads * DIM
     tl.store(Sums + columns, tl.sum(tl.where(inside, tile, 0.0), 0), columns < DIM)
 
 
@@ -64,10 +70,9 @@ def _forward(
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, length, first_query = _locate(Offsets, tiles, QUERIES)
+    head, first, length, first_query = _locate(Offsets, tiles, HIDDEN // DIM, QUERIES)
     if first_query >= length:
         return
-    head = tl.program_id(1)
     queries = first_query + tl.arange(0, QUERIES)
     QKV += first.to(tl.int64) * (3 * HIDDEN) + head * DIM
     at, inside = _tile(queries, length, 3 * HIDDEN, DIM, WIDTH)
@@ -106,10 +111,9 @@ def _backward_queries(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes dQ, and for the next kernel each query's delta: the dot product of its output and that one's gradient."""
-    first, length, first_query = _locate(Offsets, tiles, QUERIES)
+    head, first, length, first_query = _locate(Offsets, tiles, HIDDEN // DIM, QUERIES)
     if first_query >= length:
         return
-    head = tl.program_id(1)
     queries = first_query + tl.arange(0, QUERIES)
     qkv_start = first.to(tl.int64) * (3 * HIDDEN) + head * DIM
     out_start = first.to(tl.int64) * HIDDEN + head * DIM
@@ -153,10 +157,9 @@ def _backward_keys(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes dK and dV. Scores are [keys, queries] here, so that they feed the next product as they are."""
-    first, length, first_key = _locate(Offsets, tiles, KEYS)
+    head, first, length, first_key = _locate(Offsets, tiles, HIDDEN // DIM, KEYS)
     if first_key >= length:
         return
-    head = tl.program_id(1)
     qkv_start = first.to(tl.int64) * (3 * HIDDEN) + head * DIM
     DOut += first.to(tl.int64) * HIDDEN + head * DIM
     stats_start = head.to(tl.int64) * tokens + first
@@ -166,6 +169,7 @@ def _backward_keys(
 
     d_k = tl.zeros([KEYS, WIDTH], tl.float32)
     d_v = tl.zeros([KEYS, WIDTH], tl.float32)
+    tl.assume(length > 0)  # or ptxas makes each of the loop's tensor-core instructions wait for the one before
     for first_query in range(0, length, QUERIES):
         # Queries past the end load as zeros, and so add nothing. Keys past the end are never stored.
         queries = first_query + tl.arange(0, QUERIES)
@@ -190,6 +194,60 @@ def _backward_keys(
         _store_column_sums(BiasSums + 2 * HIDDEN, d_v, inside, HIDDEN, DIM)
 
 
+@triton.jit(do_not_specialize=_VARYING)
+def _backward_whole(
+    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor,
+    BiasSums: tl.tensor, Offsets: tl.tensor,
+    tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
+    HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes dQ, dK and dV of a sequence of at most KEYS tokens, and reads each input once."""
+    head, first, length, first_key = _locate(Offsets, tiles, HIDDEN // DIM, KEYS)
+    if length == 0:
+        return
+    qkv_start = first.to(tl.int64) * (3 * HIDDEN) + head * DIM
+    out_start = first.to(tl.int64) * HIDDEN + head * DIM
+    LogSums += head.to(tl.int64) * tokens + first
+    keys = tl.arange(0, KEYS)
+    at, inside = _tile(keys, length, 3 * HIDDEN, DIM, WIDTH)
+    k = tl.load(QKV + qkv_start + HIDDEN + at, inside, 0.0)
+    v = tl.load(QKV + qkv_start + 2 * HIDDEN + at, inside, 0.0)
+
+    d_k = tl.zeros([KEYS, WIDTH], tl.float32)
+    d_v = tl.zeros([KEYS, WIDTH], tl.float32)
+    d_q_sums = tl.zeros([WIDTH, QUERIES], tl.float32)
+    tl.assume(length > 0)
+    for first_query in range(0, length, QUERIES):
+        queries = first_query + tl.arange(0, QUERIES)
+        out_at, query_inside = _tile(queries, length, HIDDEN, DIM, WIDTH)
+        d_out = tl.load(DOut + out_start + out_at, query_inside, 0.0)
+        out = tl.load(Out + out_start + out_at, query_inside, 0.0)
+        delta = tl.sum(d_out.to(tl.float32) * out.to(tl.float32), 1) * (1 / keep_scale)
+        log_sum = tl.load(LogSums + queries, queries < length, 0.0)
+        query_at, query_inside = _tile(queries, length, 3 * HIDDEN, DIM, WIDTH)
+        q = tl.load(QKV + qkv_start + query_at, query_inside, 0.0)
+
+        weights = tl.exp2(_dot(k, tl.trans(q)) * (SCALE * _LOG2_E) - log_sum[None, :])
+        weights = tl.where(keys[:, None] < length, weights, 0.0)  # past the end they can overflow, and would reach dQ
+        kept = weights
+        if DROPOUT:
+            keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=True)
+            kept = tl.where(keep, weights, 0.0)
+        d_v = _dot(kept, d_out, d_v)
+        d_scores = (kept * _dot(v, tl.trans(d_out)) - weights * delta[None, :]).to(q.dtype)
+        d_k = _dot(d_scores, q, d_k)
+        d_q = _dot(tl.trans(k), d_scores) * (SCALE * keep_scale)  # [WIDTH, QUERIES], which has a tensor core's 64 rows
+        tl.store(DQKV + qkv_start + query_at, tl.trans(d_q), query_inside)
+        d_q_sums += d_q
+    tl.store(DQKV + qkv_start + HIDDEN + at, d_k * (SCALE * keep_scale), inside)
+    d_v *= keep_scale
+    tl.store(DQKV + qkv_start + 2 * HIDDEN + at, d_v, inside)
+    if BiasSums is not None:
+        _store_column_sums(BiasSums, tl.trans(d_q_sums), True, HIDDEN, DIM)
+        _store_column_sums(BiasSums + 2 * HIDDEN, d_v, inside, HIDDEN, DIM)
+
+
 def _launch(
     kernel: Any, tiles: Tiles, rows: int, *tensors: Tensor | None, sequences: Sequences, draw: DropoutDraw
 ) -> None:
@@ -197,7 +255,7 @@ def _launch(
     tokens, _, heads, dim = cast(Tensor, tensors[0]).shape
     per_sequence = -(-sequences.longest // rows)
     if tokens:
-        kernel[len(sequences) * per_sequence, heads](
+        kernel[(len(sequences) * per_sequence * heads,)](
             *tensors, sequences.offsets, tokens, per_sequence, draw.seed, draw.threshold, draw.scale,
             HIDDEN=heads * dim, DIM=dim, WIDTH=max(16, 1 << (dim - 1).bit_length()), SCALE=dim**-0.5,
             DROPOUT=draw.threshold > 0, QUERIES=tiles.queries, KEYS=tiles.keys,
@@ -221,15 +279,19 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         qkv, out, log_sums = ctx.saved_tensors
-        _, by_query, by_key = ctx.tiles
+        _, by_query, by_key, whole = ctx.tiles
         sequences, hidden = ctx.shared["sequences"], qkv.shape[2] * qkv.shape[3]
-        d_out, d_qkv, deltas = d_out.contiguous(), torch.empty_like(qkv), torch.empty_like(log_sums)
-        # A row for each program's column sums. Zeros, as a program past its sequence's end writes none.
-        programs = len(sequences) * -(-sequences.longest // min(by_query.queries, by_key.keys))
-        sums = qkv.new_zeros(programs, 3 * hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        statistics = (log_sums, deltas, sums)
-        _launch(_backward_queries, by_query, by_query.queries, qkv, out, d_out, d_qkv, *statistics, **ctx.shared)
-        _launch(_backward_keys, by_key, by_key.keys, qkv, d_out, d_qkv, *statistics, **ctx.shared)
+        is_whole = whole is not None and sequences.longest <= whole.keys
+        d_out, d_qkv = d_out.contiguous(), torch.empty_like(qkv)
+        # A row for each tile's column sums. Zeros, as a program past its sequence's end writes none.
+        tiles = len(sequences) * (1 if is_whole else -(-sequences.longest // min(by_query.queries, by_key.keys)))
+        sums = qkv.new_zeros(tiles, 3 * hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        if is_whole:
+            _launch(_backward_whole, whole, whole.keys, qkv, out, d_out, d_qkv, log_sums, sums, **ctx.shared)
+        else:
+            statistics = (log_sums, torch.empty_like(log_sums), sums)
+            _launch(_backward_queries, by_query, by_query.queries, qkv, out, d_out, d_qkv, *statistics, **ctx.shared)
+            _launch(_backward_keys, by_key, by_key.keys, qkv, d_out, d_qkv, *statistics, **ctx.shared)
         return d_qkv, None if sums is None else sums.sum(0).to(qkv.dtype), None, None, None
 
 

@@ -1,4 +1,4 @@
-"""Exact GELU fused with the bias before it. The backward pass also sums the bias's gradient, with no atomics."""
+"""The erf form of GELU, fused with the bias before it. The backward pass also sums the bias's gradient."""
 
 from __future__ import annotations
 
@@ -9,13 +9,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+ROWS = 4  # of a program, unless tuning finds better
 _COLUMNS = 512
 _BACKWARD_PROGRAMS = 256  # for each block of columns
 
 
 @triton.jit
-def _normal_cdf(x: tl.tensor) -> tl.tensor:
-    return 0.5 + 0.5 * tl.math.erf(x * 0.7071067811865476)
+def _bell_and_tail(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """(exp(-x²/2), the normal distribution's mass beyond |x|), from one exponential and in half of erf's instructions.
+
+    Formula 26.2.17 of Abramowitz and Stegun, with the density's constant in the coefficients. It is within 7.5e-8.
+    """
+    bell = tl.exp2(x * x * -0.7213475204444817)
+    t = tl.abs(x) * 0.2316419 + 1.0
+    t = tl.rsqrt(t * t)  # 1 / t, without a division's checks of range
+    series = ((((0.5307027143 * t - 0.7265760131) * t + 0.7107068707) * t - 0.1422483683) * t + 0.1274147959) * t
+    return bell, bell * series
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -27,7 +36,8 @@ def _forward(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
     x = tl.load(X + at, inside, 0.0).to(tl.float32) + tl.load(Bias + columns, columns < WIDTH, 0.0).to(tl.float32)
-    tl.store(Out + at, x * _normal_cdf(x), inside)
+    _, tail = _bell_and_tail(x)
+    tl.store(Out + at, tl.maximum(x, 0.0) - tl.abs(x) * tail, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -42,7 +52,8 @@ def _backward(
         rows = first_row + tl.arange(0, ROWS)[:, None]
         at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
         x = tl.load(X + at, inside, 0.0).to(tl.float32) + bias
-        slope = _normal_cdf(x) + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        bell, tail = _bell_and_tail(x)
+        slope = tl.where(x < 0, tail, 1 - tail) + x * 0.3989422804014327 * bell
         d_x = tl.load(DOut + at, inside, 0.0).to(tl.float32) * slope
         tl.store(DX + at, d_x, inside)
         d_bias += d_x
@@ -51,9 +62,9 @@ def _backward(
 
 class _BiasGelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor, rows: int) -> Tensor:
         tokens, width = x.shape
-        rows = 64 if triton.knobs.runtime.interpret else 4  # the interpreter's cost is per program
+        rows *= 16 if triton.knobs.runtime.interpret else 1  # the interpreter's cost is per program
         ctx.grid = -(-tokens // rows), -(-width // _COLUMNS)
         ctx.shared = {"tokens": tokens, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS}
         out = torch.empty_like(x)
@@ -63,15 +74,15 @@ class _BiasGelu(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
         x, bias = ctx.saved_tensors
         programs = min(ctx.grid[0], _BACKWARD_PROGRAMS)
         d_x, partial_sums = torch.empty_like(x), x.new_empty(programs, x.shape[1], dtype=torch.float32)
         if programs:
             _backward[programs, ctx.grid[1]](d_out.contiguous(), x, bias, d_x, partial_sums, **ctx.shared)
-        return d_x, partial_sums.sum(0).to(bias.dtype)
+        return d_x, partial_sums.sum(0).to(bias.dtype), None
 
 
-def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+def bias_gelu(x: Tensor, bias: Tensor, rows: int = ROWS) -> Tensor:
     """GELU(x + bias): [tokens, width] -> [tokens, width]."""
-    return _BiasGelu.apply(x.contiguous(), bias)
+    return _BiasGelu.apply(x.contiguous(), bias, rows)

@@ -1,4 +1,4 @@
-"""What the model asks of a set of kernels. Inputs are [tokens, width], and weights are laid out as in `F.linear`.
+"""What training asks of a set of kernels. Inputs are [tokens, width], and weights are laid out as in `F.linear`.
 
 An operation that starts a residual branch also hands its input back. The branch must add that copy and not the input
 itself, so that the backward pass can sum the two gradients inside a matrix product.
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from bertforge.kernels.lamb import LambStep
 from bertforge.kernels.sequences import Sequences
 
 IGNORED = -1  # a target with no loss
@@ -27,3 +28,4 @@ class Kernels:
     layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     # (logits, targets) -> (each row's loss in fp32, each row's likeliest class)
     cross_entropy: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    lamb: Callable[[LambStep], None]

@@ -16,6 +16,7 @@ from torch import Tensor
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.kernels.dropout_triton import keep_features
 
+PER_THREAD = 8  # elements, unless tuning finds better
 _VARYING = ["tokens", "seed", "threshold"]
 _BACKWARD_PROGRAMS = 512  # a few per multiprocessor; each writes three rows of partial sums
 
@@ -89,7 +90,7 @@ def _backward(
     tl.store(PartialSums + 2 * HIDDEN, tl.sum(d_bias, 0)[None, :], columns < HIDDEN)
 
 
-def _shared_arguments(x: Tensor, draw: DropoutDraw) -> dict[str, Any]:
+def _shared_arguments(x: Tensor, draw: DropoutDraw, per_thread: int) -> dict[str, Any]:
     tokens, hidden = x.shape
     width = max(8, 1 << (hidden - 1).bit_length())
     # The interpreter's cost is per program, and a GPU's is in registers.
@@ -97,7 +98,7 @@ def _shared_arguments(x: Tensor, draw: DropoutDraw) -> dict[str, Any]:
     return {
         "tokens": tokens, "seed": draw.seed, "threshold": draw.threshold, "keep_scale": draw.scale,
         "HIDDEN": hidden, "WIDTH": width, "ROWS": elements // width, "DROPOUT": draw.threshold > 0,
-        "num_warps": min(max(elements // 256, 1), 16),
+        "num_warps": min(max(elements // (32 * per_thread), 1), 16),
     }  # fmt: skip
 
 
@@ -105,12 +106,12 @@ class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, bias: Tensor | None, residual: Tensor | None,
-        eps: float, draw: DropoutDraw, for_backward: bool,
+        eps: float, draw: DropoutDraw, for_backward: bool, per_thread: int,
     ) -> Tensor:  # fmt: skip
         out = torch.empty_like(x)
         normalized = torch.empty_like(x) if for_backward else None
         inverse_deviations = x.new_empty(len(x), dtype=torch.float32) if for_backward else None
-        ctx.shared = _shared_arguments(x, draw)
+        ctx.shared = _shared_arguments(x, draw, per_thread)
         if programs := -(-len(x) // ctx.shared["ROWS"]):
             _forward[(programs,)](
                 x, bias, residual, scale, shift, out, normalized, inverse_deviations, eps, **ctx.shared
@@ -130,7 +131,7 @@ class _LayerNorm(torch.autograd.Function):
             tensors = (d_out.contiguous(), normalized, inverse_deviations, scale, d_x, d_residual, partial_sums)
             _backward[(programs,)](*tensors, **ctx.shared)
         d_scale, d_shift, d_bias = partial_sums.sum(0).to(scale.dtype)
-        return d_x, d_scale, d_shift, d_bias if has_bias else None, d_residual, None, None, None
+        return d_x, d_scale, d_shift, d_bias if has_bias else None, d_residual, None, None, None, None
 
 
 def layer_norm(
@@ -141,8 +142,10 @@ def layer_norm(
     bias: Tensor | None = None,
     dropout: float = 0.0,
     residual: Tensor | None = None,
+    per_thread: int = PER_THREAD,
 ) -> Tensor:
     """LayerNorm(dropout(x + bias) + residual): [tokens, hidden] -> [tokens, hidden]."""
     residual = None if residual is None else residual.contiguous()
     draw = DropoutDraw.new(dropout)
-    return _LayerNorm.apply(x.contiguous(), scale, shift, bias, residual, eps, draw, torch.is_grad_enabled())
+    for_backward = torch.is_grad_enabled()
+    return _LayerNorm.apply(x.contiguous(), scale, shift, bias, residual, eps, draw, for_backward, per_thread)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.kernels.interface import IGNORED, Kernels
+from bertforge.kernels.lamb import LambStep
 from bertforge.kernels.sequences import Sequences
 
 
@@ -70,6 +71,21 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="none"), logits.argmax(1)
 
 
+def lamb(step: LambStep) -> None:
+    """On one rank, whose segments are whole tensors."""
+    beta1, beta2 = step.betas
+    for own in step.segments.slices:
+        weights, gradient = step.weights[own], step.gradient[own] * step.gradient_scale
+        step.exp_avg[own] = beta1 * step.exp_avg[own] + (1 - beta1) * gradient
+        step.exp_avg_sq[own] = beta2 * step.exp_avg_sq[own] + (1 - beta2) * gradient**2
+        mean, variance = step.exp_avg[own] / (1 - beta1**step.count), step.exp_avg_sq[own] / (1 - beta2**step.count)
+        update = mean / (variance.sqrt() + step.eps) + step.weight_decay * weights
+        is_scaled = step.trust_ratio and weights.any() and update.any()
+        weights -= step.lr * (weights.norm() / update.norm() if is_scaled else 1) * update
+        if step.model_weights is not None:
+            step.model_weights[own] = weights
+
+
 def _attend(
     x: Tensor, weight: Tensor, bias: Tensor, sequences: Sequences, heads: int, dropout: float
 ) -> tuple[Tensor, Tensor]:
@@ -86,4 +102,4 @@ def _project_add_norm(
     return layer_norm(x @ weight.T, scale, shift, eps, bias, dropout, residual)
 
 
-REFERENCE = Kernels("reference", _attend, _expand, _project_add_norm, layer_norm, cross_entropy)
+REFERENCE = Kernels("reference", _attend, _expand, _project_add_norm, layer_norm, cross_entropy, lamb)

@@ -3,7 +3,6 @@
 Every parameter is used only by the module that owns it, because ZeRO-3 gathers parameters module by module.
 """
 
-from collections import deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bertforge.kernels.dropout import dropout
 from bertforge.kernels.interface import Kernels
+from bertforge.kernels.linear import linear
 from bertforge.kernels.sequences import Sequences
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
@@ -42,7 +42,7 @@ class Affine(nn.Module):
 
 class Dense(Affine):
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class SelfAttention(Affine):
@@ -118,8 +118,11 @@ class Layer(nn.Module):
         self.expand = Expand(config.hidden, config.intermediate, kernels)
         self.contract = ProjectAddNorm(config.intermediate, config, kernels)
 
-    def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        x = self.attention_out(*self.attention(x, sequences))
+    def forward(self, x: Tensor, sequences: Sequences, rows: Tensor | None = None) -> Tensor:
+        attended, residual = self.attention(x, sequences)
+        if rows is not None:  # after attention, no row affects another
+            attended, residual = attended.index_select(0, rows), residual.index_select(0, rows)
+        x = self.attention_out(attended, residual)
         return self.contract(*self.expand(x))
 
 
@@ -130,17 +133,27 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(Layer(config, kernels) for _ in range(config.layers))
         self.recompute = False  # keep only each layer's input, and run the layer again in the backward pass
 
+    def _run(self, layer: nn.Module, x: Tensor, sequences: Sequences, rows: Tensor | None = None) -> Tensor:
+        if self.recompute and self.training:
+            # Reentrant, because the other kind keeps weights whose memory ZeRO-3 has meanwhile released.
+            return checkpoint(layer, x, sequences, rows, use_reentrant=True)
+        return layer(x, sequences, rows)
+
     def states(self, batch: Batch) -> Iterator[Tensor]:
         """[tokens, hidden]: the embeddings, and then each layer's output."""
         yield (x := self.embeddings(batch))
         for layer in self.layers:
-            if self.recompute and self.training:
-                # Reentrant, because the other kind keeps weights whose memory ZeRO-3 has meanwhile released.
-                x = checkpoint(layer, x, batch.sequences, use_reentrant=True)
-            else:
-                x = layer(x, batch.sequences)
-            yield x
+            yield (x := self._run(layer, x, batch.sequences))
 
-    def forward(self, batch: Batch) -> Tensor:
-        """[tokens, hidden]"""
-        return deque(self.states(batch), maxlen=1)[0]
+    def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """[tokens, hidden], or only those `rows` of it, which spares the last layer most of its work on the others."""
+        x = self.embeddings(batch)
+        for layer in self.layers:
+            x = self._run(layer, x, batch.sequences, rows if layer is self.layers[-1] else None)
+        return x
+
+
+def use_kernels(model: nn.Module, kernels: Kernels) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("kernels"), Kernels):
+            module.kernels = kernels  # type: ignore[assignment]

@@ -56,11 +56,12 @@ class BertForTask(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits: [tokens, outputs] for tags and spans, else [sequences, outputs]."""
-        x, head = self.encoder(batch), self.config.head
+        head = self.config.head
+        x = self.encoder(batch, batch.sequences.offsets[:-1] if head.is_pooled else None)
         if head.kind == "cnn":
             x = torch.cat([convolution(x, batch) for convolution in self.convolutions], 1)
         elif head.is_pooled:
-            x = self.pool(x, batch)
+            x = torch.tanh(self.pooler(x))
         rate = {"cnn": _CNN_DROPOUT, "span": 0.0}.get(head.kind, self.config.dropout)
         return self.output(dropout(x, rate if self.training else 0.0))
 

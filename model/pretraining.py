@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bertforge.kernels.interface import IGNORED, Kernels
+from bertforge.kernels.linear import linear
 from bertforge.kernels.torch_set import TORCH
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
@@ -22,7 +23,7 @@ class MaskedTokenHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # The padding's logits are minus infinity: it is never predicted, and gets no gradient.
         bias = F.pad(self.bias, (0, len(self.decoder) - len(self.bias)), value=float("-inf"))
-        return F.linear(self.norm(self.transform(x)[0]), self.decoder, bias)
+        return linear(self.norm(self.transform(x)[0]), self.decoder, bias)
 
 
 class BertForPretraining(nn.Module):
@@ -36,9 +37,10 @@ class BertForPretraining(nn.Module):
 
     def forward(self, batch: Batch, masked: Tensor) -> tuple[Tensor, Tensor]:
         """Logits: [masked, padded vocabulary] for the tokens at `masked` on the flat axis, and [sequences, 2]."""
-        x = self.encoder(batch)
-        pooled = torch.tanh(self.pooler(x.index_select(0, batch.sequences.offsets[:-1])))
-        return self.masked_token(x.index_select(0, masked)), self.next_sentence(pooled)
+        firsts = batch.sequences.offsets[:-1]
+        at_firsts, at_masked = self.encoder(batch, torch.cat([firsts, masked])).split([len(firsts), len(masked)])
+        pooled = torch.tanh(self.pooler(at_firsts))
+        return self.masked_token(at_masked), self.next_sentence(pooled)
 
 
 def loss_sums(

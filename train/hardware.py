@@ -5,6 +5,7 @@ import platform
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import psutil
 import torch
 
@@ -79,11 +80,14 @@ def micro_batch_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind:
     return int(tokens)
 
 
-def training_flops(config: BertConfig, tokens: int, squared_lengths: int, masked: int) -> float:
-    """Of the matrix products and attention, forward and backward, counting no padding and no recomputation."""
-    weights = config.layers * (4 * config.hidden + 2 * config.intermediate) * config.hidden
-    head = (config.hidden + config.vocab_size) * config.hidden
-    return 6.0 * (weights * tokens + head * masked) + 12.0 * config.layers * config.hidden * squared_lengths
+def training_flops(config: BertConfig, lengths: np.ndarray, masked: int) -> float:
+    """Of the matrix products and attention, forward and backward. Padding, recomputation and skipped rows count nil."""
+    tokens = int(lengths.sum())
+    read = len(lengths) + masked if config.head.is_pooled else tokens
+    before_attention, after_attention = 3 * config.hidden**2, (config.hidden + 2 * config.intermediate) * config.hidden
+    layers = before_attention * config.layers * tokens + after_attention * ((config.layers - 1) * tokens + read)
+    head = (config.hidden + config.vocab_size) * config.hidden * masked
+    return 6.0 * (layers + head) + 12.0 * config.layers * config.hidden * int(lengths @ lengths)
 
 
 def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:

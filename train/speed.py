@@ -35,7 +35,7 @@ class SpeedMeter:
     def count_step(self, lengths: np.ndarray, masked: int) -> None:
         self._seconds += time.perf_counter() - self._started
         self._tokens += int(lengths.sum())
-        self._flops += training_flops(self._config, int(lengths.sum()), int(lengths @ lengths), masked)
+        self._flops += training_flops(self._config, lengths, masked)
 
     def report(self) -> dict[str, float]:
         """Since the last report."""

@@ -61,11 +61,26 @@ def test_forward_and_backward_draw_the_same_mask_under_any_tiles(tiles, device):
     check(partial(attention_triton.attention, tiles=tiles), [130, 33], 0.3, torch.float16, device)
 
 
-def test_the_bias_gradient_is_the_sum_of_the_rows_gradients(device):
-    lengths = np.array([70, 0, 1, 129])
+WHOLE = attention_tiles._SAFE._replace(backward_whole=attention_tiles.Tiles(32, 128, 8, 3))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(("dropout", "dim"), [(0.0, 64), (0.2, 26)])
+def test_the_single_backward_kernel_matches_float64(dropout, dim, dtype, device, monkeypatch):
+    monkeypatch.delattr(attention_triton, "_backward_keys")
+    check(partial(attention_triton.attention, tiles=WHOLE), [128, 1, 0, 33, 97], dropout, dtype, device, dim=dim)
+
+
+def test_a_sequence_too_long_for_the_single_backward_kernel_takes_the_two(device):
+    check(partial(attention_triton.attention, tiles=WHOLE), [129, 5], 0.2, torch.float16, device, heads=1)
+
+
+@pytest.mark.parametrize("tiles", [None, WHOLE], ids=["two kernels", "one"])
+def test_the_bias_gradient_is_the_sum_of_the_rows_gradients(tiles, device):
+    lengths = np.array([71, 0, 1, 128])
     qkv = torch.randn(200, 3, 2, 24, device=device, requires_grad=True)
     bias = torch.zeros(3 * 2 * 24, device=device, requires_grad=True)
-    out = attention_triton.attention(qkv, Sequences(lengths, device), 0.2, added_bias=bias)
+    out = attention_triton.attention(qkv, Sequences(lengths, device), 0.2, bias, tiles)
     out.backward(torch.randn_like(out))
     assert relative_error(bias.grad, qkv.grad.double().sum(0).flatten()) < TOLERANCES[torch.float32]
 
@@ -82,11 +97,12 @@ def test_rows_past_two_billion_elements_are_addressed_right(device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the lanes past the end
-def test_very_negative_scores_give_finite_gradients(device):
+@pytest.mark.parametrize("tiles", [None, WHOLE], ids=["two kernels", "one"])
+def test_very_negative_scores_give_finite_gradients(tiles, device):
     qkv = torch.randn(17, 3, 1, 64, device=device)
     qkv[:, 0], qkv[:, 1] = qkv[:, 0] + 6, qkv[:, 1] - 6
     qkv.requires_grad_()
-    attention_triton.attention(qkv, Sequences(np.array([17]), device)).sum().backward()
+    attention_triton.attention(qkv, Sequences(np.array([17]), device), tiles=tiles).sum().backward()
     assert qkv.grad.isfinite().all()
 
 

@@ -17,3 +17,11 @@ def test_outputs_and_gradients_match_float64(rows, width, dtype, device, monkeyp
     gradients = torch.autograd.grad(out, ours, d_out), torch.autograd.grad(expected, exact, d_out.double())
     for got, wanted in [(out, expected), *zip(*gradients, strict=True)]:
         assert got.dtype == dtype and relative_error(got, wanted) < TOLERANCES[dtype]
+
+
+def test_no_value_or_slope_is_off_by_more_than_a_millionth(device):
+    x = torch.linspace(-12, 12, 64 * 512).view(64, 512).to(device).requires_grad_()
+    exact = x.detach().double().requires_grad_()
+    out, expected = gelu_triton.bias_gelu(x, torch.zeros(512, device=device)), F.gelu(exact)
+    torch.autograd.backward([out.sum(), expected.sum()])
+    assert (out - expected).abs().max() < 1e-6 and (x.grad - exact.grad).abs().max() < 1e-6

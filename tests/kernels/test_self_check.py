@@ -24,7 +24,7 @@ def refuses_to_compile(*_):
 def test_the_real_kernels_pass_and_the_generator_is_left_alone(dtype, device):
     state = torch.get_rng_state()
     verdicts = check_kernels(TRITON, dataclasses.replace(WORK, dtype=dtype), device)
-    assert len(verdicts) == 7 and not any(verdict.problem for verdict in verdicts), list(map(str, verdicts))
+    assert len(verdicts) == 8 and not any(verdict.problem for verdict in verdicts), list(map(str, verdicts))
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.rows import Rows, our_loss
+from bertforge.kernels.linear import GradientSum, attach_sum
 from bertforge.kernels.reference import REFERENCE
 from bertforge.kernels.torch_set import TORCH
 from bertforge.kernels.triton_set import TRITON
@@ -39,6 +40,44 @@ def test_every_gradient_matches_the_reference(kernels, rate, device):
 @pytest.mark.parametrize("kernels", [TRITON, TORCH], ids=["triton", "torch"])
 def test_activation_checkpointing_redraws_the_same_dropout(kernels, device):
     torch.testing.assert_close(gradients(kernels, device, recompute=True), gradients(kernels, device))
+
+
+@pytest.mark.parametrize(
+    "from_pytorch", [["attend"], ["expand"], ["project_add_norm"], ["attend", "expand", "cross_entropy"]], ids=" ".join
+)
+def test_tuning_may_mix_the_two_sets(from_pytorch, device):
+    config = dataclasses.replace(CONFIG, dropout=0, attention_dropout=0)
+    mixed = dataclasses.replace(TRITON, **{name: getattr(TORCH, name) for name in from_pytorch})
+    expected = gradients(REFERENCE, device, torch.float64, config)
+    for name, gradient in gradients(mixed, device, config=config).items():
+        assert relative_error(gradient, expected[name]) < 2e-5, name
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TORCH], ids=["triton", "torch"])
+def test_products_add_their_weight_gradients_to_the_attached_sums(kernels, device):
+    config = dataclasses.replace(CONFIG, dropout=0, attention_dropout=0)
+    torch.manual_seed(0)
+    model, added = BertForPretraining(config, kernels).to(device), []
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
+    for name, weight in matrices.items():
+        attach_sum(weight, GradientSum(torch.zeros_like(weight), lambda name=name: added.append(name)))
+    for _ in range(2):
+        our_loss(model, ROWS, device).backward()
+    expected = gradients(REFERENCE, device, torch.float64, config)
+    for name, weight in matrices.items():
+        if ".embeddings." not in name:
+            assert weight.grad is None and added.count(name) == 2, name
+        total = weight.gradient_sum.values + (0 if weight.grad is None else weight.grad)
+        assert relative_error(total, 2 * expected[name]) < 2e-5, name
+
+
+def test_the_last_layer_on_some_rows_gives_those_rows_and_their_gradients(device):
+    encoder = BertForPretraining(CONFIG).encoder.to(device, torch.float64).eval()
+    batch, rows = Batch.of(ROWS.ids, ROWS.lengths, ROWS.b_starts, device), torch.tensor([0, 9, 9, 80], device=device)
+    some, picked = encoder(batch, rows), encoder(batch)[rows]
+    d_out, parameters = torch.randn_like(some), list(encoder.parameters())
+    results = ([out, *torch.autograd.grad(out, parameters, d_out)] for out in (some, picked))
+    torch.testing.assert_close(*results, atol=1e-12, rtol=1e-10)
 
 
 def test_the_backward_pass_repeats_bit_for_bit(device):

@@ -9,4 +9,6 @@ def relative_error(actual, expected, floor=0.0):
     """`floor` is the least root mean square to divide by, for results that are zero in exact arithmetic."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     assert actual.shape == expected.shape
-    return float((actual - expected).norm() / max(float(expected.norm()), floor * expected.numel() ** 0.5, 1e-300))
+    error = float((actual - expected).norm() / max(float(expected.norm()), floor * expected.numel() ** 0.5, 1e-300))
+    print(f"relative error {error:.1e}")  # pytest shows these on a failure, and they tell rounding from a bug
+    return error

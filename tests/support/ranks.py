@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ import torch
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
 from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
-from bertforge.kernels import torch_set
+from bertforge.kernels import attention_torch, backend
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.kernels.sequences import Sequences
 from bertforge.model.encoder import Embeddings
@@ -63,7 +64,7 @@ def finetunes(ranks, command_lines):
 
 def with_faults(ranks, arguments, folder):
     """The same job sound, and then with each of three faults that leave a run looking normal."""
-    micro_batch, embed, attend = masked_rows.to_micro_batch, Embeddings.forward, torch_set.attention
+    micro_batch, embed, attend = masked_rows.to_micro_batch, Embeddings.forward, attention_torch.attention
 
     def shifted_labels(*given):
         micro = micro_batch(*given)
@@ -77,11 +78,12 @@ def with_faults(ranks, arguments, folder):
         joined = np.add.reduceat(sequences.lengths, np.arange(0, len(sequences), 4))
         return attend(qkv, Sequences(joined, sequences.device), dropout)
 
+    leaking_set = dataclasses.replace(backend.TORCH, attend=partial(backend.TORCH.attend, attention=leaking))
     for name, fault in {
         "sound": nullcontext(),
         "shifted labels": patch.object(masked_rows, "to_micro_batch", shifted_labels),
         "zeroed positions": patch.object(Embeddings, "forward", no_positions),
-        "leaking attention": patch.object(torch_set, "attention", leaking),
+        "leaking attention": patch.object(backend, "TORCH", leaking_set),
     }.items():
         with fault:
             jobs(ranks, [[*arguments, f"out={folder}/{name}"]])

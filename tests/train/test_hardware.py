@@ -21,7 +21,7 @@ def loss(model, device):
 def test_counted_flops_are_those_that_pytorch_counts():
     with FlopCounterMode(display=False) as counter:
         loss(BertForPretraining(CONFIG), torch.device("cpu")).backward()
-    assert hardware.training_flops(CONFIG, 240, 2 * 120**2, 36) == pytest.approx(counter.get_total_flops(), rel=0.005)
+    assert hardware.training_flops(CONFIG, np.full(2, 120), 36) == pytest.approx(counter.get_total_flops(), rel=0.005)
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])

@@ -1,0 +1,63 @@
+"""Dense layers whose weight gradient is added to its fp32 sum by the matrix product that computes it.
+
+Autograd would round each micro-batch's gradient to 16 bits, store it, and add it in further passes over memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class GradientSum:
+    values: Tensor  # fp32, of the weight's shape
+    on_added: Callable[[], None] = lambda: None
+
+
+def attach_sum(weight: Tensor, total: GradientSum) -> None:
+    """From now on the products here add to `total`, and give autograd no gradient for this weight."""
+    weight.gradient_sum = total  # type: ignore[attr-defined]
+
+
+def sum_of(weight: Tensor) -> GradientSum | None:
+    return getattr(weight, "gradient_sum", None)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, in fp32."""
+    if left.dtype == total.dtype or left.device.type == "cpu":  # which has no product from 16 bits into fp32
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def weight_gradient(total: GradientSum | None, d_out: Tensor, x: Tensor) -> Tensor | None:
+    if total is None:
+        return d_out.T @ x
+    add_product(total.values, d_out.T, x)
+    total.on_added()
+    return None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.total = sum_of(weight)
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        d_x = d_out @ weight if ctx.needs_input_grad[0] else None
+        d_bias = d_out.sum(0) if ctx.needs_input_grad[2] else None
+        return d_x, weight_gradient(ctx.total, d_out, x), d_bias
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on [rows, width]."""
+    return _Linear.apply(x, weight, bias) if sum_of(weight) else F.linear(x, weight, bias)
