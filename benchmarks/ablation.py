@@ -23,8 +23,9 @@ from bertforge.files.hub import ModelSource
 from bertforge.kernels.torch_set import TORCH
 from bertforge.model.encoder import Encoder
 from bertforge.model.heads import task_loss
-from bertforge.model.huggingface import build_model, read_tensors, read_weights, write_tensors
+from bertforge.model.huggingface import build_model, read_tensors, read_weights
 from bertforge.model.neighbour_start import neighbour_start
+from bertforge.model.tensor_files import write_tensors
 from bertforge.preprocessing.shards import ShardSet
 from bertforge.preprocessing.tokenizer import Tokenizer
 from bertforge.tasks import catalogue
@@ -69,7 +70,7 @@ def _train(model: torch.nn.Module, rates: list[float], loss_at: Callable[[int], 
             direction = matrix.grad.lerp(momenta[name].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
             parts = 3 if name.endswith("attention.weight") else 1  # Q, K and V
             for part, own in zip(matrix.data.chunk(parts), direction.chunk(parts), strict=True):
-                part.sub_(orthogonalized(own), alpha=muon_scale * rate * 0.2 * max(own.shape) ** 0.5)
+                part.sub_(orthogonalized(own[None])[0], alpha=muon_scale * rate * 0.2 * max(own.shape) ** 0.5)
         model.zero_grad()
 
 

@@ -31,7 +31,7 @@ class Segments:
 
     @cached_property
     def blocks(self) -> tuple[Tensor, Tensor]:
-        """([blocks, 3], each segment's first block). A block is (start, stop, segment), and is aligned if it is full."""
+        """([blocks, 3], each segment's first block). A block is (start, stop, segment), aligned if it is full."""
         tables = [np.zeros((0, 3), np.int64)]
         for index, own in enumerate(self.slices):
             inner_edges = np.arange(own.start // self.block + 1, -(-own.stop // self.block)) * self.block

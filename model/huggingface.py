@@ -20,6 +20,7 @@ from bertforge.model.encoder import DRAWS_WEIGHTS, INITIAL_DEVIATION
 from bertforge.model.heads import BertForTask
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.model.published import PublishedTensor, current_name, published_tensors
+from bertforge.model.tensor_files import InParts, write_tensors
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _CONFIG_NAMES = {
@@ -115,14 +116,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path}: damaged or cut short ({error}). Copy or download it again.") from None
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    try:
-        safetensors.torch.save_file(dict(tensors), path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(None, str(error), str(path)) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
-
-
 def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
     """The published tensors that the source has. Those of the heads may be missing; the encoder's may not."""
     stored = {current_name(name): value for path in _weight_files(source) for name, value in read_tensors(path).items()}
@@ -166,7 +159,8 @@ def build_model(config: BertConfig, kernels: Kernels, weights: Mapping[str, Tens
     return model
 
 
-def write_model(folder: Path, config: BertConfig, weights: Mapping[str, Tensor]) -> None:
+def write_model(folder: Path, config: BertConfig, weights: Mapping[str, Tensor | InParts]) -> int:
+    """Returns the CRC-32 of the weights' file."""
     described = {**_describe_head(config.head), **_ARCHITECTURE, "initializer_range": INITIAL_DEVIATION}
     write_json(folder / CONFIG, described | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()})
-    write_tensors(folder / WEIGHTS, weights)
+    return write_tensors(folder / WEIGHTS, weights)

@@ -31,6 +31,11 @@ class PublishedTensor:
         return self.parameter.startswith("encoder.layers.") and len(self.shape) == 2
 
     @property
+    def layer(self) -> int:
+        """Of a tensor in one of the encoder's layers."""
+        return int(self.parameter.split(".")[2])
+
+    @property
     def is_for_pairs(self) -> bool:
         return self.parameter.startswith(("pooler.", "next_sentence."))
 

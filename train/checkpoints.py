@@ -17,6 +17,7 @@ from bertforge.files.errors import UserError
 from bertforge.files.text import read_json
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
+from bertforge.model.tensor_files import InParts, write_tensors
 from bertforge.preprocessing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -49,17 +50,17 @@ def write_checkpoint(
     target: Path,
     config: BertConfig,
     tokenizer: Tokenizer,
-    weights: Mapping[str, Tensor],
-    moments: Mapping[str, Mapping[str, Tensor]],
+    weights: Mapping[str, Tensor | InParts],
+    moments: Mapping[str, Mapping[str, InParts]],
     state: dict[str, Any],
 ) -> None:
     with outputs.new_folder(target) as temporary:
-        huggingface.write_model(temporary, config, weights)
+        known = {huggingface.WEIGHTS: huggingface.write_model(temporary, config, weights)}
         # Later positions are untrained, so the tokenizer should warn of, or truncate, longer texts.
         tokenizer.save(temporary, state["longest_trained"])
         for name, tensors in moments.items():
-            huggingface.write_tensors(temporary / f"{name}.safetensors", tensors)
-        checksums = {path.name: _checksum(path) for path in sorted(temporary.iterdir())}
+            known[f"{name}.safetensors"] = write_tensors(temporary / f"{name}.safetensors", tensors)
+        checksums = {path.name: known.get(path.name) or _checksum(path) for path in sorted(temporary.iterdir())}
         state = {"format_version": FORMAT_VERSION, **state, "crc32": checksums}
         outputs.write_json(temporary / STATE, state | {"own_crc32": zlib.crc32(json.dumps(state).encode())})
 

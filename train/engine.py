@@ -10,15 +10,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from bertforge.files.errors import UserError
+from bertforge.kernels.interface import Kernels
+from bertforge.model.encoder import use_kernels
 from bertforge.model.huggingface import Model
 from bertforge.model.published import PublishedTensor, published_tensors
+from bertforge.train.flat_step import FlatStep
 from bertforge.train.lamb import PartitionedLamb
 from bertforge.train.muon import PartitionedMuon
-from bertforge.train.partitions import Piece, flat_partitions, locate_pieces
+from bertforge.train.partitions import locate_pieces, take_flat_groups
 from bertforge.train.ranks import Ranks
 from bertforge.train.settings import OptimizerSettings
 
@@ -26,6 +28,7 @@ WEIGHTS = "weights"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 FIRST_LOSS_SCALE_POWER = 16
 _BUCKET_ELEMENTS = 50_000_000
+_REDUCED_BLOCKS = 4
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
@@ -40,27 +43,35 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def _make_optimizer(
-    model: Model, tensors: list[PublishedTensor], settings: OptimizerSettings, has_pairs: bool
-) -> torch.optim.Optimizer:
-    kinds: dict[tuple[bool, bool], dict[str, Tensor]] = {}
+def _parameter_groups(
+    model: Model, tensors: list[PublishedTensor], settings: OptimizerSettings, has_pairs: bool, blocks: int
+) -> list[dict[str, Any]]:
+    """With `blocks`, the layers' matrices make so many groups, each reduced while the earlier layers' backward runs."""
+    kinds: dict[tuple[bool, bool, int | None], dict[str, Tensor]] = {}
     for tensor in tensors:
         # With no pairs their heads get no gradient, and decay alone would shrink them to nothing.
         decays = len(tensor.shape) > 1 and (has_pairs or not tensor.is_for_pairs)
-        own = kinds.setdefault((decays, settings.name == "muon" and tensor.is_layer_matrix), {})
+        block = tensor.layer * blocks // model.config.layers if blocks and tensor.is_layer_matrix else None
+        own = kinds.setdefault((decays, settings.name == "muon" and tensor.is_layer_matrix, block), {})
         own[tensor.parameter] = model.get_parameter(tensor.parameter)
-    groups: list[dict[str, Any]] = [
+    return [
         {
             "params": list(own.values()),
             "weight_decay": settings.weight_decay * decays,
             "trust_ratio": decays,
             "muon": settings.muon_scale if muon else None,
+            "reduced_early": block is not None,
         }
-        for (decays, muon), own in kinds.items()
+        for (decays, muon, block), own in kinds.items()
     ]
+
+
+def _make_optimizer(
+    groups: list[dict[str, Any]], settings: OptimizerSettings, kernels: Kernels
+) -> torch.optim.Optimizer:
     betas = settings.betas[0], settings.betas[1]
     if settings.name == "lamb":
-        return PartitionedLamb(groups, settings.lr, betas, settings.eps)
+        return PartitionedLamb(groups, settings.lr, betas, settings.eps, kernels.lamb)
     adamw = PartitionedMuon if settings.name == "muon" else torch.optim.AdamW
     return adamw(groups, settings.lr, betas, settings.eps, fused=True)
 
@@ -84,6 +95,7 @@ def _deepspeed_config(model: Model, stage: int, dtype: torch.dtype, clip_norm: f
             "allgather_bucket_size": bucket + bucket % 2,
         },
         "zero_allow_untested_optimizer": True,
+        "timers": {"throughput": {"enabled": False}},  # or every forward pass would wait for the device
     }
 
 
@@ -101,67 +113,81 @@ class Engine:
         deepspeed = import_deepspeed(ranks.device)
         if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError(f"precision=fp16 cannot run on this {ranks.device.type}. Use precision=fp32.")
-        self._ranks, self.kernels = ranks, model.kernels
-        self._tensors = [
+        self._ranks, self._module, self.kernels = ranks, model, model.kernels
+        self.tensors = [
             one for one in published_tensors(model.config) if model.get_parameter(one.parameter).requires_grad
         ]
-        self._optimizer = _make_optimizer(model, self._tensors, optimizer, has_pairs)
+        is_flat = stage == 1 and dtype != torch.float16  # fp16 needs DeepSpeed's loss scaling
+        blocks = _REDUCED_BLOCKS if is_flat and ranks.size > 1 else 0
+        groups = _parameter_groups(model, self.tensors, optimizer, has_pairs, blocks)
+        self._optimizer = _make_optimizer(groups, optimizer, model.kernels)
         config = _deepspeed_config(model, stage, dtype, clip_norm)
         with contextlib.redirect_stdout(io.StringIO()):
-            self.model = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
-        self._scaler = self.model.optimizer.loss_scaler if dtype == torch.float16 else None
+            self._zero = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
+        self._scaler = self._zero.optimizer.loss_scaler if dtype == torch.float16 else None
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the training loop reports a run that overflows for good
-        self._pieces = locate_pieces(self.model, self._tensors)
+        self.layout = locate_pieces(self._zero, self.tensors)
+        self._flat = FlatStep(take_flat_groups(self._zero), self._optimizer, ranks, clip_norm) if is_flat else None
+        self.model: torch.nn.Module = model if is_flat else self._zero
+        self.updates = 0
+
         # Optimizers make their state at the first step, but a resume must fill it before that.
-        for flat in flat_partitions(self.model):
+        for flat in self.layout.partitions:
             moments = {name: torch.zeros_like(flat) for name in MOMENTS}
             self._optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
-        if isinstance(self._optimizer, PartitionedLamb | PartitionedMuon):
-            self._optimizer.bind(self._pieces, self._tensors)
+        if isinstance(self._optimizer, PartitionedLamb):
+            self._optimizer.bind(self.layout)
+        elif isinstance(self._optimizer, PartitionedMuon):
+            self._optimizer.bind(self.layout, self.tensors, dtype if dtype == torch.bfloat16 else torch.float32)
+
+    def use(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        use_kernels(self._module, kernels)
 
     def accumulate(self, loss: Tensor, is_last: bool) -> None:
         """Adds a micro-batch's gradient. The losses of all ranks' micro-batches must sum to the step's loss."""
-        self.model.set_gradient_accumulation_boundary(is_last)
-        self.model.backward(loss * self._ranks.size)  # DeepSpeed takes the mean over ranks
+        if self._flat:
+            self._flat.accumulate(loss, is_last)
+        else:
+            self._zero.set_gradient_accumulation_boundary(is_last)
+            self._zero.backward(loss * self._ranks.size)  # DeepSpeed takes the mean over ranks
 
-    def update(self, lr: float) -> float | None:
-        """Returns the gradient's norm before clipping, or None if it was not finite and all ranks skipped the step."""
+    def update(self, lr: float, totals: Tensor) -> tuple[float | None, list[float]]:
+        """Returns the gradient's norm before clipping, or None if it was not finite and all ranks skipped the step.
+
+        With it come the float64 `totals` summed over all ranks, so that the host waits for the device once for both.
+        """
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self.model.step()
-        norm = float(self.model.get_global_grad_norm()) if self.model.was_step_applied() else math.nan
-        return norm if math.isfinite(norm) else None
+            group["lr"], group["count"] = lr, self.updates + 1
+        if self._flat:
+            norm, summed = self._flat.update(totals)
+        else:
+            self._zero.step()
+            norm = float(self._zero.get_global_grad_norm()) if self._zero.was_step_applied() else math.nan
+            summed = self._ranks.sum(totals).tolist()
+        self.updates += math.isfinite(norm)
+        return norm if math.isfinite(norm) else None, summed
 
-    def _view(self, piece: Piece, kind: str) -> Tensor:
-        return (piece.flat.detach() if kind == WEIGHTS else self._optimizer.state[piece.flat][kind])[piece.in_flat]
-
-    def gather(self, kind: str) -> dict[str, Tensor]:
-        """The trained tensors' fp32 WEIGHTS or one of their MOMENTS, whole, on rank 0. Every rank must call it."""
-        held = {piece.index: piece for piece in self._pieces}
-        gathered = {}
-        for index, tensor in enumerate(self._tensors):
-            whole = torch.zeros(tensor.size, device=self._ranks.device)
-            if piece := held.get(index):
-                whole[piece.in_tensor] = self._view(piece, kind)
-            dist.reduce(whole.view(torch.int32), dst=0)  # as integers, adding zeros keeps every bit
-            if self._ranks.is_first:
-                gathered[tensor.name] = whole.view(tensor.shape).cpu()
-        return gathered
+    def partitions(self, kind: str) -> list[Tensor]:
+        """This rank's flat fp32 WEIGHTS, or one of their MOMENTS."""
+        flats = self.layout.partitions
+        return [flat.detach() if kind == WEIGHTS else self._optimizer.state[flat][kind] for flat in flats]
 
     def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        """The inverse of `gather`. The model must have been built with the same weights: this sets their fp32 copy."""
-        for piece in self._pieces:
-            if (whole := tensors.get(self._tensors[piece.index].name)) is not None:
-                self._view(piece, kind).copy_(whole.view(-1)[piece.in_tensor])
+        """From whole tensors. The model must have been built with the same weights: this sets their fp32 copy."""
+        partitions = self.partitions(kind)
+        for piece in self.layout.own:
+            if (whole := tensors.get(self.tensors[piece.index].name)) is not None:
+                partitions[piece.partition][piece.in_flat].copy_(whole.view(-1)[piece.in_tensor])
 
     def counters(self) -> dict[str, Any]:
-        updates = int(self._optimizer.state[flat_partitions(self.model)[0]]["step"])
         scaler = {name: getattr(self._scaler, name) for name in _SCALER_STATE} if self._scaler else {}
-        return {"updates": updates, "loss_scaler": scaler}
+        return {"updates": self.updates, "loss_scaler": scaler}
 
     def restore_counters(self, counters: dict[str, Any]) -> None:
-        for flat in flat_partitions(self.model):
-            self._optimizer.state[flat]["step"].fill_(counters["updates"])
+        self.updates = counters["updates"]
+        for flat in self.layout.partitions:
+            self._optimizer.state[flat]["step"].fill_(self.updates)
         for name, value in counters["loss_scaler"].items() if self._scaler else ():
             setattr(self._scaler, name, value)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from bertforge.kernels.interface import Kernels
 from bertforge.model.pretraining import loss_sums
 from bertforge.preprocessing.draws import draw
 from bertforge.preprocessing.masks import Masking
@@ -69,9 +70,11 @@ class MaskedRows:
         columns |= {"masked_positions": positions, "masked_ids": to_arrow(np.ones(counts.sum(), int), counts)}
         return pa.table(columns | {"next_sentence_label": np.zeros(rows, np.int8)})
 
-    def loss_sums(self, engine: Engine, part: pa.Table, device: torch.device) -> tuple[Tensor, Tensor]:
+    def loss_sums(
+        self, model: nn.Module, kernels: Kernels, part: pa.Table, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
         micro = to_micro_batch(part, device)
-        return loss_sums(engine.kernels, engine.model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
+        return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:
         """With no masked token or no pair, that loss is zero and its accuracy unknown."""

@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from bertforge.kernels.interface import Kernels
 from bertforge.train.engine import Engine
 from bertforge.train.ranks import Ranks
 
@@ -48,7 +49,7 @@ class Objective(Protocol):
     def largest_part(self, rows: int, most_tokens: int) -> Any:
         """A micro-batch of at most `rows` rows that takes as much memory as any."""
 
-    def loss_sums(self, engine: Engine, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    def loss_sums(self, model: nn.Module, kernels: Kernels, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         """For each of the losses, (its sum, the correct predictions)."""
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics: ...

@@ -41,6 +41,7 @@ _CHARTS = {
     "Learning rate": ("lr", 1),
     "Gradient norm": ("grad_norm", 1),
     "Tokens a second": ("tokens_per_second", 1),
+    "Tokens a second on the clock": ("clock_tokens_per_second", 1),
     "Waiting for data, % of the time": ("data_wait", 100),
 }
 

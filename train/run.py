@@ -53,7 +53,7 @@ def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None 
                 log.info("resuming from %s", checkpoint or branch_point)
             checkpoints.set_aside_later(folder.checkpoints, learner.progress.step)
             tracker = stack.enter_context(Tracker(plan, folder, learner.progress.step, learner.resolved, started))
-        saver = Saver(plan, learner, ranks, folder.checkpoints, still_ours)
+        saver = stack.enter_context(Saver(plan, learner, ranks, folder.checkpoints, still_ours))
         trainer = Trainer(plan, ranks, learner, saver, tracker)
         trainer.rehearse()
         with watchdog(ranks, plan.settings.hang_seconds):

@@ -1,9 +1,11 @@
-"""Saving a running job: gathering its state to rank 0, and deciding what to keep."""
+"""Saving a running job: a snapshot on rank 0, a thread that writes it while training goes on, and what to keep."""
 
+import copy
 import dataclasses
 import logging
 import math
 import shutil
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +19,7 @@ from bertforge.train.learner import Learner
 from bertforge.train.plan import Plan
 from bertforge.train.progress import Progress
 from bertforge.train.ranks import Ranks
+from bertforge.train.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -28,41 +31,67 @@ def disk_needed(plan: Plan) -> int:
 
 
 class Saver:
+    """One save is written at a time. The thread makes no collective call."""
+
     def __init__(
         self, plan: Plan, learner: Learner, ranks: Ranks, folder: Path, still_ours: Callable[[], None]
     ) -> None:
         self._plan, self._learner, self._ranks, self._folder = plan, learner, ranks, folder
         self._still_ours = still_ours
+        self._snapshot = Snapshot(learner.engine, ranks)
+        self._writer: threading.Thread | None = None
+        self._failure: Exception | None = None
         self._last_save = time.monotonic()
 
     @property
     def is_overdue(self) -> bool:
         return time.monotonic() - self._last_save > 60 * (self._plan.settings.checkpoint.minutes or math.inf)
 
-    def _write(self, target: Path, progress: Progress) -> None:
-        plan, engine = self._plan, self._learner.engine
-        weights, moments = (
-            self._learner.frozen | engine.gather(WEIGHTS),
-            {name: engine.gather(name) for name in MOMENTS},
-        )
-        if not self._ranks.is_first:
-            return
-        self._still_ours()
-        state = dataclasses.asdict(progress) | engine.counters() | {"job": plan.identity(), "last_step": plan.last_step}
+    def _write(self, target: Path, progress: Progress, counters: dict[str, object], prunes: bool) -> None:
+        plan, settings = self._plan, self._plan.settings.checkpoint
         try:
+            weights = {**self._learner.frozen, **self._snapshot.tensors(WEIGHTS)}
+            moments = {name: self._snapshot.tensors(name) for name in MOMENTS}
+            state = dataclasses.asdict(progress) | counters | {"job": plan.identity(), "last_step": plan.last_step}
+            self._still_ours()
             checkpoints.write_checkpoint(target, plan.config, plan.tokenizer, weights, moments, state)
+            if prunes:
+                best = progress.best_step if settings.best else None
+                checkpoints.prune(self._folder, settings.keep, [phase.last_step for phase in plan.phases], best)
         except OSError as error:
-            raise UserError(
+            self._failure = UserError(
                 f"cannot save step {progress.step} in {self._folder}: {error.strerror or error}. Earlier checkpoints "
                 "are intact. Free some disk space or lower checkpoint.keep, and run the same command again."
-            ) from None
+            )
+        except Exception as error:  # for the training loop to raise
+            self._failure = error
+
+    def _start(self, target: Path, progress: Progress, prunes: bool) -> None:
+        self._join()
+        self._snapshot.take()
+        if self._ranks.is_first:
+            arguments = (target, copy.deepcopy(progress), self._learner.engine.counters(), prunes)
+            # A daemon, so that a second Ctrl-C need not wait for it.
+            self._writer = threading.Thread(target=self._write, args=arguments, daemon=True)
+            self._writer.start()
+
+    def _join(self) -> None:
+        if self._writer:
+            self._writer.join()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        """If a save in the background has failed. It does not wait for one that is under way."""
+        if failure := self._failure:
+            self._failure = None
+            raise failure
 
     def try_out(self, progress: Progress) -> None:
         """A real save that is thrown away, so that a run which cannot save stops before it costs anything."""
-        trial = self._folder / f".step-trial{PARTIAL}"
         if self._ranks.is_first:
             checkpoints.remove_leftovers(self._folder)
-        self._write(trial, progress)
+        self._start(self._folder / f".step-trial{PARTIAL}", progress, prunes=False)
+        self._join()
         if self._ranks.is_first:
             checkpoints.remove_leftovers(self._folder)
             held = sum(path.stat().st_size for path in self._folder.glob("step-*/*"))
@@ -73,11 +102,18 @@ class Saver:
                 )
         self._ranks.wait_for_all()
 
-    def save(self, progress: Progress) -> None:
-        self._write(checkpoints.path_of(self._folder, progress.step), progress)
-        if self._ranks.is_first and not progress.health.is_suspect:
-            settings = self._plan.settings.checkpoint
-            best = progress.best_step if settings.best else None
-            checkpoints.prune(self._folder, settings.keep, [phase.last_step for phase in self._plan.phases], best)
-        self._ranks.wait_for_all()
+    def save(self, progress: Progress, wait: bool) -> None:
+        """Every rank must call it. With `wait`, none returns before the checkpoint is on the disk."""
+        self._start(checkpoints.path_of(self._folder, progress.step), progress, not progress.health.is_suspect)
+        if wait:
+            self._join()
+            self._ranks.wait_for_all()
         self._last_save = time.monotonic()
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """A run that ends in an error still finishes the checkpoint that it had begun."""
+        if failure is not KeyboardInterrupt:
+            self._join()

@@ -19,11 +19,12 @@ _STEPS_BEFORE_TRACE = 2  # the first ones compile and allocate
 
 
 class SpeedMeter:
-    """Counts the time of steps and of waiting for their data, and not that of validation or saving."""
+    """Times a phase: its steps with their wait for data, and the clock, which runs on through saves and validation."""
 
     def __init__(self, config: BertConfig, peak_flops: float) -> None:
         self._config, self._peak_flops = config, peak_flops
         self._started = self._tokens = self._flops = self._seconds = self._waited = 0.0
+        self._all_tokens, self._all_seconds, self._clock_started = 0, 0.0, time.perf_counter()
 
     def timed(self, shares: Iterable[Share]) -> Iterator[Share]:
         self._started = time.perf_counter()
@@ -33,19 +34,30 @@ class SpeedMeter:
             self._started = time.perf_counter()
 
     def count_step(self, lengths: np.ndarray, masked: int) -> None:
-        self._seconds += time.perf_counter() - self._started
-        self._tokens += int(lengths.sum())
+        seconds, tokens = time.perf_counter() - self._started, int(lengths.sum())
+        self._seconds += seconds
+        self._all_seconds += seconds
+        self._tokens += tokens
+        self._all_tokens += tokens
         self._flops += training_flops(self._config, lengths, masked)
 
+    def _on_the_clock(self) -> float:
+        return self._all_tokens / (time.perf_counter() - self._clock_started)
+
     def report(self) -> dict[str, float]:
-        """Since the last report."""
+        """Since the last report; but on the clock since the start, as most reports see no save or validation."""
         rates = {
             "tokens_per_second": self._tokens / self._seconds,
+            "clock_tokens_per_second": self._on_the_clock(),
             "mfu": self._flops / self._seconds / self._peak_flops,
             "data_wait": self._waited / self._seconds,
         }
         self._tokens = self._flops = self._seconds = self._waited = 0.0
         return rates
+
+    def summary(self) -> str:
+        in_steps = self._all_tokens / self._all_seconds
+        return f"{in_steps:,.0f} tokens/s in the steps, and {self._on_the_clock():,.0f} on the clock"
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """One training step, and the sums of one validation, on every rank."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ class StepResult:
     metrics: Metrics
     grad_norm: float | None
     counts: list[int]
+    flags: list[bool]  # whether some rank raised each
 
 
 def _counts(share: Share, ranks: Ranks) -> Tensor:
@@ -28,22 +29,27 @@ def _counts(share: Share, ranks: Ranks) -> Tensor:
 
 def _loss_sums(engine: Engine, objective: Objective, part: Any, ranks: Ranks) -> tuple[Tensor, Tensor]:
     ranks.progress.stages += 1
-    return objective.loss_sums(engine, part, ranks.device)
+    return objective.loss_sums(engine.model, engine.kernels, part, ranks.device)
 
 
-def train_step(engine: Engine, objective: Objective, share: Share, lr: float, ranks: Ranks) -> StepResult:
-    counts = _counts(share, ranks)
+def train_step(
+    engine: Engine, objective: Objective, share: Share, lr: float, ranks: Ranks, flags: Callable[[], list[bool]] = list
+) -> StepResult:
+    """The ranks' `flags` travel with the losses, since a vote of their own would wait for the device again."""
     # Divide by the whole batch's counts: a mean of micro-batch means would overweight short ones.
-    weights = 1 / counts.clamp(min=1)
-    sums = torch.zeros(2, len(counts), dtype=torch.float64, device=ranks.device)
+    weights = 1 / _counts(share, ranks).clamp(min=1)
+    kinds = len(share.counts)
+    sums = torch.zeros(2 * kinds, dtype=torch.float64, device=ranks.device)
     engine.model.train()
     for index, part in enumerate(share.parts, 1):
         losses, correct = _loss_sums(engine, objective, part, ranks)
         engine.accumulate((losses * weights).sum(), is_last=index == len(share.parts))
-        sums += torch.stack([losses.detach(), correct])
-    grad_norm = engine.update(lr)
-    loss_totals, correct_totals = ranks.sum(sums).tolist()
-    return StepResult(objective.metrics(loss_totals, correct_totals, counts.tolist()), grad_norm, counts.tolist())
+        sums += torch.cat([losses.detach(), correct])
+    from_host = to_device(np.array([*share.counts, *flags()], np.float64), ranks.device)
+    grad_norm, totals = engine.update(lr, torch.cat([sums, from_host]))
+    counts = [int(count) for count in totals[2 * kinds : 3 * kinds]]
+    metrics = objective.metrics(totals[:kinds], totals[kinds : 2 * kinds], counts)
+    return StepResult(metrics, grad_norm, counts, [votes > 0 for votes in totals[3 * kinds :]])
 
 
 def try_micro_batch(engine: Engine, objective: Objective, part: Any, ranks: Ranks) -> None:

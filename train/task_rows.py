@@ -8,9 +8,9 @@ from functools import lru_cache
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from bertforge.kernels.interface import IGNORED
+from bertforge.kernels.interface import IGNORED, Kernels
 from bertforge.kernels.sequences import to_device
 from bertforge.model.config import Head
 from bertforge.model.heads import task_loss
@@ -71,10 +71,12 @@ class TaskRows:
         longest = np.argsort(-self.train.row_lengths)[:rows]
         return longest[: max(np.searchsorted(self.train.row_lengths[longest].cumsum(), most_tokens, "right"), 1)]
 
-    def loss_sums(self, engine: Engine, part: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    def loss_sums(
+        self, model: nn.Module, kernels: Kernels, part: np.ndarray, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
         rows = part if len(part) else _FILLER
         batch, targets = self.train.batch(rows, device), to_device(self.train.targets_of(rows), device)
-        loss, correct = task_loss(self._head, engine.model(batch), batch, targets)
+        loss, correct = task_loss(self._head, model(batch), batch, targets)
         return loss[None] * bool(len(part)), correct[None] * bool(len(part))
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:

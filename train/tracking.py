@@ -45,7 +45,8 @@ class Tracker:
 
     def record_training(self, step: int, metrics: dict[str, Any]) -> None:
         self._record({"step": step, **metrics})
-        self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s", False)
+        rates = "{tokens_per_second:,.0f} tokens/s, {clock_tokens_per_second:,.0f} on the clock".format(**metrics)
+        self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {rates}", False)
 
     def record_validation(self, step: int, validation: Validation) -> None:
         self._record({"step": step, **{f"val_{name}": value for name, value in validation.metrics.items()}})

@@ -87,7 +87,12 @@ class Trainer:
                 if phase is self._phases[-1]:
                     self._progress.init_loss = validation.badness
 
-    def _step(self, phase: Phase, share: Share, speed: SpeedMeter) -> None:
+    def _votes(self) -> list[bool]:
+        """(a save is overdue, this rank was told to stop, it was told so by Ctrl-C)"""
+        return [self._saver.is_overdue, bool(signals.received), signal.SIGINT in signals.received]
+
+    def _step(self, phase: Phase, share: Share, speed: SpeedMeter) -> list[bool]:
+        """Returns the ranks' votes."""
         settings, progress = self._settings, self._progress
         progress.step += 1
         progress.place += phase.batch_size
@@ -95,14 +100,14 @@ class Trainer:
         progress.longest_trained = max(progress.longest_trained, phase.objective.seq_len)
         torch.manual_seed(int(draw(settings.seed, progress.step, self._ranks.rank)[0]))  # for dropout
         lr, unigram_loss = phase.lr_at(progress.step), phase.objective.unigram_loss
-        result = train_step(self._engine, phase.objective, share, lr, self._ranks)
+        result = train_step(self._engine, phase.objective, share, lr, self._ranks, self._votes)
         masked = result.counts[0] if phase.objective.mask_rate else 0
         speed.count_step(share.all_lengths, masked)
 
         skipped = result.grad_norm is None
         if self._tracker:
             if self._is_due(settings.log_every, phase):
-                skips = progress.step - self._engine.counters()["updates"]
+                skips = progress.step - self._engine.updates
                 update = {"grad_norm": result.grad_norm, "lr": lr, "skipped_steps": skips, "tokens": progress.tokens}
                 update |= {} if unigram_loss is None else {"unigram_loss": unigram_loss}
                 self._tracker.record_training(progress.step, result.metrics | update | speed.report())
@@ -110,24 +115,26 @@ class Trainer:
         progress.health.note_update(progress.step, skipped, self._learner.kind.dtype == torch.float16, settings.health)
         if masked and unigram_loss is not None:
             progress.health.note_loss(progress.step, result.metrics["mlm_loss"] or 0.0, unigram_loss, settings.health)
+        return result.flags
 
     def _is_due(self, every: int, phase: Phase) -> bool:
         return self._progress.step == phase.last_step or (every > 0 and self._progress.step % every == 0)
 
-    def _validate_save_or_stop(self, phase: Phase) -> None:
+    def _validate_save_or_stop(self, phase: Phase, votes: list[bool]) -> None:
         settings, progress = self._settings, self._progress
+        self._saver.raise_failure()
         is_best = False
         if phase.objective.can_validate and self._is_due(phase.validate_every, phase):
             validation = self._validate(phase)
             is_best = progress.note_validation(validation) and settings.checkpoint.best
             if self._tracker:
                 self._tracker.record_validation(progress.step, validation)
-        votes = [self._saver.is_overdue, bool(signals.received), signal.SIGINT in signals.received]
-        overdue, stop, interrupted = self._ranks.any(votes)
+            votes = self._ranks.any(self._votes())  # again, since time has passed
+        overdue, stop, interrupted = votes
         routine = (overdue or self._is_due(settings.checkpoint.every, phase)) and not progress.health.is_suspect
         if routine or stop or is_best or progress.step == phase.last_step:
             with self._timed("save"):
-                self._saver.save(progress)
+                self._saver.save(progress, wait=stop or progress.step == self._plan.last_step)
         if stop and progress.step < self._plan.last_step:
             log.info("saved step %d and stopped, as asked. The same command resumes the run.", progress.step)
             raise signals.Stopped(signals.EXIT_INTERRUPTED if interrupted else signals.EXIT_STOPPED)
@@ -139,8 +146,9 @@ class Trainer:
             progress.data, progress.place, progress.health = objective.fingerprint, 0, Health()
         speed = SpeedMeter(self._plan.config, self._ranks.size * self._learner.resolved["peak_tflops"] * 1e12)
         for share in speed.timed(phase.shares(progress.step, progress.place, self._ranks, self._most_tokens[phase])):
-            self._step(phase, share, speed)
-            self._validate_save_or_stop(phase)
+            votes = self._step(phase, share, speed)
+            self._validate_save_or_stop(phase, votes)
+        log.info("length %d: %s", objective.seq_len, speed.summary())
 
     def train(self) -> None:
         progress = self._progress

@@ -33,6 +33,7 @@ from bertforge.train.plan import Phase
 from bertforge.train.pretrain_plan import make_plan
 from bertforge.train.ranks import join_ranks
 from bertforge.train.run_folder import RunFolder
+from bertforge.train.snapshot import Snapshot
 from bertforge.train.steps import train_step
 
 
@@ -120,6 +121,12 @@ def _engine(plan, ranks, stage, dtype):
     return Engine(BertForPretraining(plan.config), ranks, plan.settings.optimizer, stage, dtype, clip_norm=0)
 
 
+def gather(engine, ranks, kind):
+    snapshot = Snapshot(engine, ranks)
+    snapshot.take()
+    return {name: torch.cat(one.parts) for name, one in snapshot.tensors(kind).items()} if ranks.is_first else {}
+
+
 def bf16_gradients(ranks, arguments, out):
     """After one step, the first moment is a tenth of the gradient."""
     plan, gradients = plan_of(arguments), {}
@@ -130,7 +137,7 @@ def bf16_gradients(ranks, arguments, out):
             engine = _engine(plan, ranks, stage, torch.bfloat16)
             parts = [rows.take(indexes) for indexes in np.array_split(np.arange(len(rows)), count)]
             train_step(engine, plan.phases[0].objective, Share(parts, whole.counts, whole.all_lengths), 0.0, ranks)
-            gradients[f"{stage}/{count}"] = engine.gather("exp_avg")
+            gradients[f"{stage}/{count}"] = gather(engine, ranks, "exp_avg")
     if ranks.is_first:
         torch.save(gradients, out)
 
@@ -146,7 +153,7 @@ def infinite_gradient(ranks, arguments, out):
             for factor in (1, float("inf") if ranks.rank == ranks.size - 1 else 1, 1):
                 engine.accumulate = lambda loss, is_last, factor=factor, sound=sound: sound(loss * factor, is_last)
                 norm = train_step(engine, plan.phases[0].objective, share, 1e-3, ranks).grad_norm
-                steps.append([norm, sum(float(weight.double().sum()) for weight in engine.gather(WEIGHTS).values())])
+                steps.append([norm, sum(float(one.double().sum()) for one in gather(engine, ranks, WEIGHTS).values())])
             outcomes[f"{stage}/{dtype}"] = steps
     if ranks.is_first:
         Path(out).write_text(json.dumps(outcomes))
