@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from bertforge.preprocessing.settings import InspectSettings, PreprocessSettings, VocabSettings
 from bertforge.tasks.settings import EmbedSettings, EvaluateSettings, FillMaskSettings, PredictSettings
 from bertforge.train.settings import (
+    DoctorSettings,
     ExportSettings,
     FinetuneSettings,
-    MachineSettings,
     PretrainSettings,
     ReportSettings,
     SyncSettings,
@@ -68,6 +68,6 @@ COMMANDS = {
     "sync": Command("upload a run to W&B", SyncSettings, "bertforge.train.sync", positional="run"),
     "report": Command("write runs as one HTML page", ReportSettings, "bertforge.train.report", positional="runs"),
     "doctor": Command(
-        "check this machine's GPUs, kernels and links", MachineSettings, "bertforge.train.doctor", starts_ranks=True
+        "check this machine's GPUs, kernels and links", DoctorSettings, "bertforge.train.doctor", starts_ranks=True
     ),
 }

@@ -64,6 +64,11 @@ def _fill(settings: Any, values: dict[str, Any]) -> Any:
     return settings
 
 
+def _set(settings: Any, key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    setattr(functools.reduce(getattr, parents, settings), leaf, value)
+
+
 def _set_source(sources: dict[str, SourceSettings], key: str, value: str) -> None:
     """Sources have names of the user's choosing, which no schema can list."""
     name, _, leaf = key.removeprefix("sources.").rpartition(".")
@@ -113,8 +118,11 @@ def compose_settings(name: str, arguments: Arguments) -> Any:
                 raise _wrong_value(key, fields[key], arguments.overrides[key]) from None
         raise UserError(f"the config cannot be composed: {' '.join(str(error).split())}") from None
     for key, value in texts.items():
-        *parents, leaf = key.split(".")
-        setattr(functools.reduce(getattr, parents, settings), leaf, value)
+        _set(settings, key, value)
+    for key, field, value in keys.walk(settings):
+        # YAML's true reaches a text key as "True".
+        if value in ("True", "False") and value.lower() in (field.metadata.get("choices") or ()):
+            _set(settings, key, value.lower())
     return settings
 
 

@@ -41,20 +41,20 @@ _WHOLE_KEYS = 128
 @cache
 def choose_tiles(head_dim: int, element_bytes: int) -> TileSet:
     """Cached, as a process has one GPU."""
+    if triton.knobs.runtime.interpret and head_dim <= 64:  # where small tiles cost time and save nothing
+        return _HOPPER
     if element_bytes == 4:
         return _FP32
     if head_dim > 64:
         return _WIDE_HEADS
-    if triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90:
-        return _HOPPER
-    return _SAFE
+    return _HOPPER if triton.runtime.driver.active.get_current_target().arch == 90 else _SAFE
 
 
 def alternatives(head_dim: int, element_bytes: int, seq_len: int) -> tuple[list[Tiles], list[TileSet]]:
     """(tiles for the forward pass, sets for the backward pass), each with the untuned one first."""
     untuned = choose_tiles(head_dim, element_bytes)
     forwards, backwards, is_short = [untuned.forward], [untuned], seq_len <= _WHOLE_KEYS
-    if untuned in (_FP32, _WIDE_HEADS):  # with few registers to spare
+    if element_bytes == 4 or head_dim > 64:  # with few registers to spare
         backwards += [untuned._replace(backward_whole=Tiles(16, _WHOLE_KEYS, 8, 1))] * is_short
         return forwards, backwards
     if is_short:

@@ -25,7 +25,7 @@ OPERATIONS = {
     "expand": "bias-GELU",
     "cross_entropy": "cross-entropy",
 }
-_LONGEST = 273  # takes a loop through all the stages of its pipeline
+LONGEST = 273  # takes a loop through all the stages of its pipeline
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Case:
     """An operation's random inputs, and the outputs and gradients that its float64 reference gives on them."""
 
     def __init__(
-        self, operation: str, work: Workload, dropout: float, device: torch.device, longest: int = _LONGEST
+        self, operation: str, work: Workload, dropout: float, device: torch.device, longest: int = LONGEST
     ) -> None:
         self._operation, self._dtype, self._device = operation, work.dtype, device
         self._name = OPERATIONS[operation] + " with dropout" * bool(dropout)
@@ -144,7 +144,7 @@ class Case:
         return _judge(self._name, tolerance, lambda: (self._results(function, self._dtype), self._expected))
 
 
-def cases_of(operation: str, work: Workload, device: torch.device, longest: int = _LONGEST) -> list[Case]:
+def cases_of(operation: str, work: Workload, device: torch.device, longest: int = LONGEST) -> list[Case]:
     # Validation runs without dropout.
     rates = sorted({0.0, work.dropout}) if operation in ("attend", "project_add_norm") else [0.0]
     return [Case(operation, work, rate, device, longest) for rate in rates]

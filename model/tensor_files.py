@@ -41,7 +41,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor | InParts]) -> int:
         name: one if isinstance(one, InParts) else InParts(tuple(one.shape), [one.detach().float().cpu().reshape(-1)])
         for name, one in sorted(tensors.items())
     }
-    blocks = [_header(ordered), *(part.numpy().data for tensor in ordered.values() for part in tensor.parts)]
+    blocks = [memoryview(_header(ordered)), *(part.numpy().data for one in ordered.values() for part in one.parts)]
     checksum = 0
     with path.open("wb") as file:
         for block in blocks:

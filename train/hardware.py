@@ -1,6 +1,8 @@
 """Fitting a run to its device: the precision, the micro-batch's size, and the peak rate that MFU is a share of."""
 
 import ctypes
+import gc
+import importlib.metadata
 import platform
 import time
 from dataclasses import dataclass
@@ -19,6 +21,26 @@ MOST_TOKENS = {"cuda": 32768, "cpu": 4096}
 _USABLE_MEMORY = 0.75  # the rest is for the CUDA context, communication buffers and fragmentation
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def versions() -> dict[str, str]:
+    """Of what a kernel's speed depends on."""
+    packages = {name: version_of(name) for name in ("bertforge", "torch", "triton")}
+    return packages | {"cuda": torch.version.cuda or "none"}
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+    return f"CPU, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
 
 
 def choose_precision(choice: str, device: torch.device) -> str:
@@ -49,6 +71,12 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 def activation_bytes(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind) -> float:
     """An estimate of the memory that a token of a micro-batch takes."""
     per_layer = 8 * config.hidden + 2 * config.intermediate
@@ -65,7 +93,7 @@ def state_bytes(config: BertConfig, kind: StepKind, ranks: int) -> float:
     return count_parameters(config) * (2 * kind.dtype.itemsize + 4 + 16 / ranks)
 
 
-def micro_batch_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind, ranks: Ranks) -> int:
+def fitting_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind, ranks: Ranks) -> int:
     """From the device's whole memory rather than what is free, so that a resume divides its batches the same way."""
     device = ranks.device
     if device.type == "cuda":
@@ -75,9 +103,14 @@ def micro_batch_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind:
     state = state_bytes(config, kind, ranks.size)
     per_token = activation_bytes(config, seq_len, mask_rate, kind)
     fitting = int((_USABLE_MEMORY * memory - state) / per_token) // 512 * 512
-    tokens = torch.tensor(max(seq_len, min(fitting, MOST_TOKENS[device.type])), device=device)
+    tokens = torch.tensor(max(seq_len, fitting), device=device)
     torch.distributed.all_reduce(tokens, torch.distributed.ReduceOp.MIN)
     return int(tokens)
+
+
+def micro_batch_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind, ranks: Ranks) -> int:
+    """The size that an untuned run takes."""
+    return max(seq_len, min(fitting_tokens(config, seq_len, mask_rate, kind, ranks), MOST_TOKENS[kind.device]))
 
 
 def training_flops(config: BertConfig, lengths: np.ndarray, masked: int) -> float:

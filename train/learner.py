@@ -14,12 +14,13 @@ from bertforge.kernels.devices import DTYPES
 from bertforge.model import huggingface
 from bertforge.model.neighbour_start import neighbour_start
 from bertforge.model.published import count_parameters, published_tensors
-from bertforge.train import checkpoints, hardware
+from bertforge.train import checkpoints, hardware, tuning
 from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
 from bertforge.train.health import Health
-from bertforge.train.plan import Plan
+from bertforge.train.plan import Phase, Plan
 from bertforge.train.progress import Progress
 from bertforge.train.ranks import Ranks
+from bertforge.train.tuning_record import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Learner:
     kind: hardware.StepKind
     resolved: dict[str, Any]  # what the run chose for itself
     frozen: dict[str, Tensor]  # the weights that the engine does not train
+    choices: dict[Phase, tuning.Choice]  # for the phases that are still to run
 
 
 def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
@@ -48,7 +50,10 @@ def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
     return weights
 
 
-def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_point: Path | None) -> Learner:
+def make_learner(
+    plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_point: Path | None, tunings: list[Tuning]
+) -> Learner:
+    """`tunings` are the run's earlier ones, which only rank 0 needs to have."""
     settings, config, checkpoint = plan.settings, plan.config, own_checkpoint or branch_point
     precision = hardware.choose_precision(settings.precision, ranks.device)
     dtype = DTYPES[precision]
@@ -65,6 +70,11 @@ def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_p
         "peak_tflops": settings.peak_tflops or hardware.peak_tflops(ranks.device, dtype),
     }
 
+    state = checkpoints.read_state(checkpoint) if checkpoint else {}
+    kind = hardware.StepKind(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
+    phases = [phase for phase in plan.phases if phase.last_step > state.get("step", 0)]
+    choices = tuning.choose(plan, phases, kernels, kind, tunings, ranks)
+
     torch.manual_seed(settings.seed)
     weights = _starting_weights(plan, checkpoint)
     model = huggingface.build_model(config, kernels, weights)
@@ -77,12 +87,10 @@ def make_learner(plan: Plan, ranks: Ranks, own_checkpoint: Path | None, branch_p
 
     progress = Progress(longest_trained=plan.init.longest_trained if plan.init else 0)
     if checkpoint:
-        state = checkpoints.read_state(checkpoint)
         progress = Progress.from_state(state)
         engine.restore_counters(state)
         for name in MOMENTS:
             engine.restore(name, checkpoints.read_moment(checkpoint, name))
         if not own_checkpoint:  # these were earned under other settings, and the best is in another folder
             progress.health, progress.best_step, progress.best_loss, progress.init_loss = Health(), None, None, None
-    kind = hardware.StepKind(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
-    return Learner(engine, progress, kind, resolved, frozen)
+    return Learner(engine, progress, kind, resolved, frozen, choices)

@@ -11,7 +11,7 @@ from bertforge.kernels.interface import Kernels
 from bertforge.model.pretraining import loss_sums
 from bertforge.preprocessing.draws import draw
 from bertforge.preprocessing.masks import Masking
-from bertforge.preprocessing.ragged import to_arrow
+from bertforge.preprocessing.ragged import from_arrow, to_arrow
 from bertforge.preprocessing.shards import ShardSet
 from bertforge.train.engine import Engine
 from bertforge.train.fresh_masks import with_fresh_masks
@@ -26,14 +26,37 @@ from bertforge.train.steps import evaluation_sums
 _VALIDATION_ROWS = 16384  # read at a time
 
 
-class MaskedRows:
+class MaskedLoss:
+    def __init__(self, seq_len: int, mask_rate: float) -> None:
+        self.seq_len, self.mask_rate = seq_len, mask_rate
+
+    def largest_part(self, rows: int, most_tokens: int) -> pa.Table:
+        rows = min(rows, most_tokens // self.seq_len)
+        lengths = np.full(rows, self.seq_len)
+        counts = np.full(rows, min(self.seq_len, int(1.1 * self.mask_rate * self.seq_len) + 1))
+        positions = to_arrow(np.tile(np.arange(counts[0]), rows), counts)
+        columns = {"input_ids": to_arrow(np.arange(lengths.sum()) % 5, lengths), "b_start": lengths}
+        columns |= {"masked_positions": positions, "masked_ids": to_arrow(np.ones(counts.sum(), int), counts)}
+        return pa.table(columns | {"next_sentence_label": np.zeros(rows, np.int8)})
+
+    def tokens_in(self, part: pa.Table) -> int:
+        return len(from_arrow(part["input_ids"])[0])
+
+    def loss_sums(
+        self, model: nn.Module, kernels: Kernels, part: pa.Table, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        micro = to_micro_batch(part, device)
+        return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
+
+
+class MaskedRows(MaskedLoss):
     """Without a `masking` it trains on the shards' own masks. Validation always does, and on whole rows."""
 
     def __init__(self, shards: ShardSet, seed: int, masking: Masking | None, short_rows: ShortRowSettings) -> None:
+        super().__init__(shards.seq_len, max(shards.settings["mask_rate"], masking.rate if masking else 0))
         self.shards, self._masking, self._short_rows = shards, masking, short_rows
         self._seed = int(draw(seed, shards.seq_len)[0])
-        self.seq_len, self.fingerprint, self.can_validate = shards.seq_len, shards.fingerprint, bool(shards.validation)
-        self.mask_rate: float = max(shards.settings["mask_rate"], masking.rate if masking else 0)
+        self.fingerprint, self.can_validate = shards.fingerprint, bool(shards.validation)
         self.unigram_loss: float | None = shards.unigram_loss
 
     def describe(self, rows: int) -> str:
@@ -51,6 +74,9 @@ class MaskedRows:
         """The batch that follows `place` rows taken, as numbers of training rows."""
         return rows_at(len(self.shards.train), self._seed, place, count)
 
+    def first_lengths(self, count: int) -> np.ndarray:
+        return self.shards.train.lengths(self.rows_from(0, count))
+
     def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
         longest = longest_row(self._short_rows, progress, self.seq_len)
 
@@ -60,21 +86,6 @@ class MaskedRows:
             return cut_rows(rows, longest) if longest < self.seq_len else rows
 
         return read_share(self.shards.train, self.rows_from(place, count), ranks, most_tokens, edit)
-
-    def largest_part(self, rows: int, most_tokens: int) -> pa.Table:
-        rows = min(rows, most_tokens // self.seq_len)
-        lengths = np.full(rows, self.seq_len)
-        counts = np.full(rows, min(self.seq_len, int(1.1 * self.mask_rate * self.seq_len) + 1))
-        positions = to_arrow(np.tile(np.arange(counts[0]), rows), counts)
-        columns = {"input_ids": to_arrow(np.arange(lengths.sum()) % 5, lengths), "b_start": lengths}
-        columns |= {"masked_positions": positions, "masked_ids": to_arrow(np.ones(counts.sum(), int), counts)}
-        return pa.table(columns | {"next_sentence_label": np.zeros(rows, np.int8)})
-
-    def loss_sums(
-        self, model: nn.Module, kernels: Kernels, part: pa.Table, device: torch.device
-    ) -> tuple[Tensor, Tensor]:
-        micro = to_micro_batch(part, device)
-        return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:
         """With no masked token or no pair, that loss is zero and its accuracy unknown."""

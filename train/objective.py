@@ -31,9 +31,22 @@ class Validation:
     summary: str
 
 
-class Objective(Protocol):
+class Loss(Protocol):
+    """Enough to run micro-batches, and so to time them."""
+
     seq_len: int  # most tokens in a sequence
     mask_rate: float  # share of the tokens that reach the vocabulary head
+
+    def largest_part(self, rows: int, most_tokens: int) -> Any:
+        """A micro-batch of at most `rows` rows that takes as much memory as any."""
+
+    def tokens_in(self, part: Any) -> int: ...
+
+    def loss_sums(self, model: nn.Module, kernels: Kernels, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each of the losses, (its sum, the correct predictions)."""
+
+
+class Objective(Loss, Protocol):
     fingerprint: str
     unigram_loss: float | None  # if there is one, the masked-LM loss is watched for trouble
     can_validate: bool
@@ -43,14 +56,11 @@ class Objective(Protocol):
 
     def warnings(self, batch_size: int) -> Iterator[str]: ...
 
+    def first_lengths(self, count: int) -> np.ndarray:
+        """Of the rows of the first batch, if it has so many."""
+
     def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
         """Of the batch that follows `place` rows taken, when the share `progress` of the phase is done."""
-
-    def largest_part(self, rows: int, most_tokens: int) -> Any:
-        """A micro-batch of at most `rows` rows that takes as much memory as any."""
-
-    def loss_sums(self, model: nn.Module, kernels: Kernels, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-        """For each of the losses, (its sum, the correct predictions)."""
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics: ...
 

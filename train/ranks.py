@@ -59,10 +59,15 @@ class Ranks:
         dist.broadcast_object_list(box, device=self.device)
         return box[0]
 
+    def from_all(self, value: Any) -> list[Any]:
+        """Each rank's value, on every rank."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
     def first_problem(self, problem: str | None) -> str | None:
         """The lowest rank's problem, on every rank, or None if no rank has one."""
-        problems: list[str | None] = [None] * self.size
-        dist.all_gather_object(problems, problem)
+        problems = self.from_all(problem)
         return next((f"rank {rank}: {one}" if rank else one for rank, one in enumerate(problems) if one), None)
 
     def wait_for_all(self) -> None:

@@ -37,12 +37,15 @@ def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None 
     with ExitStack() as stack:
         still_ours: Callable[[], None] = lambda: None  # noqa: E731
         checkpoint = branch_point = None
+        tunings = []
         if ranks.is_first:
             still_ours = stack.enter_context(exclusive(folder.path))
             folder.check(plan)  # again, now that no other job can be writing
             checkpoint = checkpoints.latest_sound(folder.checkpoints)
             branch_point = None if checkpoint else plan.branch_point()
-        learner = make_learner(plan, ranks, *ranks.from_first((checkpoint, branch_point)))
+            tunings = folder.read_tunings()
+        checkpoint, branch_point = ranks.from_first((checkpoint, branch_point))
+        learner = make_learner(plan, ranks, checkpoint, branch_point, tunings)
         _stop_if_told(ranks)
 
         tracker = None
@@ -53,6 +56,7 @@ def run_rank(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None 
                 log.info("resuming from %s", checkpoint or branch_point)
             checkpoints.set_aside_later(folder.checkpoints, learner.progress.step)
             tracker = stack.enter_context(Tracker(plan, folder, learner.progress.step, learner.resolved, started))
+            folder.keep_tunings([choice.tuning for choice in learner.choices.values() if choice.tuning])
         saver = stack.enter_context(Saver(plan, learner, ranks, folder.checkpoints, still_ours))
         trainer = Trainer(plan, ranks, learner, saver, tracker)
         trainer.rehearse()

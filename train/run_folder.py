@@ -14,6 +14,7 @@ from bertforge.files.errors import UserError
 from bertforge.files.text import read_json
 from bertforge.train.checkpoints import list_checkpoints
 from bertforge.train.plan import Plan
+from bertforge.train.tuning_record import Tuning, read_tunings, write_tunings
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:
@@ -40,6 +41,7 @@ class RunFolder:
         self._metrics = self.path / "metrics.jsonl"
         self._events = self.path / "events.jsonl"
         self._record = self.path / "run.json"
+        self._tuning = self.path / "tuning.json"
 
     @property
     def is_finished(self) -> bool:
@@ -80,6 +82,16 @@ class RunFolder:
         if not self._record.is_file():
             raise UserError(f"{self.path} is not a run: it has no run.json. Name the out of `pretrain` or `finetune`.")
         return read_json(self._record)["id"], yaml.safe_load((self.path / "config.yaml").read_bytes())
+
+    def read_tunings(self) -> list[Tuning]:
+        return read_tunings(self._tuning)
+
+    def keep_tunings(self, tunings: list[Tuning]) -> None:
+        """Beside those for other conditions, as a requeued job may come back to an earlier kind of card."""
+        stored = self.read_tunings()
+        if new := [one for one in tunings if one not in stored]:
+            replaced = [one.conditions for one in new]
+            write_tunings(self._tuning, [one for one in stored if one.conditions not in replaced] + new)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return _read_rows(self._metrics)

@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from torch import Tensor
+
 from bertforge.files.errors import UserError
 from bertforge.files.outputs import PARTIAL
 from bertforge.model.published import count_parameters
+from bertforge.model.tensor_files import InParts
 from bertforge.train import checkpoints
 from bertforge.train.engine import MOMENTS, WEIGHTS
 from bertforge.train.learner import Learner
@@ -50,7 +53,7 @@ class Saver:
     def _write(self, target: Path, progress: Progress, counters: dict[str, object], prunes: bool) -> None:
         plan, settings = self._plan, self._plan.settings.checkpoint
         try:
-            weights = {**self._learner.frozen, **self._snapshot.tensors(WEIGHTS)}
+            weights: dict[str, Tensor | InParts] = {**self._learner.frozen, **self._snapshot.tensors(WEIGHTS)}
             moments = {name: self._snapshot.tensors(name) for name in MOMENTS}
             state = dataclasses.asdict(progress) | counters | {"job": plan.identity(), "last_step": plan.last_step}
             self._still_ours()

@@ -6,6 +6,8 @@ from bertforge.files.keys import REQUIRED, key
 from bertforge.preprocessing.settings import MASKINGS
 from bertforge.tasks.settings import TaskSettings
 
+_TUNE = ("auto", "true", "false")
+
 
 @dataclass
 class ModelSettings:
@@ -89,6 +91,12 @@ class MachineSettings:
     precision: str = key(
         "auto", "auto is bf16, fp16 before A100, fp32 on a CPU", choices=("auto", "bf16", "fp16", "fp32")
     )
+    tune: str = key("auto", "time kernels and micro-batch sizes first; auto does so on a GPU", choices=_TUNE)
+
+
+@dataclass
+class DoctorSettings(MachineSettings):
+    tune: str = key("true", "time kernels and micro-batch sizes, and print the table", choices=_TUNE)
 
 
 @dataclass
@@ -103,7 +111,9 @@ class TrainSettings(MachineSettings):
         None, "if Triton fails its check, kernels=auto goes on with PyTorch; null is true on one node only"
     )
     activation_checkpointing: bool = key(False, "run each layer twice, to save most of the activations' memory")
-    micro_batch_tokens: int | None = key(None, "most tokens in a forward pass; null sizes it to the card", least=1)
+    micro_batch_tokens: int | None = key(
+        None, "most tokens in a forward pass; null is tuned, or sized to the card", least=1
+    )
     peak_tflops: float | None = key(None, "one device's peak, for MFU; null looks it up or measures it", least=1e-6)
     log_every: int = key(10, "steps between rows of metrics", least=1)
     profile_steps: int = key(0, "write a torch.profiler trace of this many steps to out/trace.json", least=0)

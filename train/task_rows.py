@@ -7,7 +7,6 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from bertforge.kernels.interface import IGNORED, Kernels
@@ -60,6 +59,9 @@ class TaskRows:
             taken if len(taken) == count else np.append(taken, self.rows_from(place + len(taken), count - len(taken)))
         )
 
+    def first_lengths(self, count: int) -> np.ndarray:
+        return self.train.row_lengths[self.rows_from(0, count)]
+
     def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
         chosen = self.rows_from(place, count)
         parts = _parts(self.train, chosen, ranks, most_tokens)
@@ -70,6 +72,9 @@ class TaskRows:
     def largest_part(self, rows: int, most_tokens: int) -> np.ndarray:
         longest = np.argsort(-self.train.row_lengths)[:rows]
         return longest[: max(np.searchsorted(self.train.row_lengths[longest].cumsum(), most_tokens, "right"), 1)]
+
+    def tokens_in(self, part: np.ndarray) -> int:
+        return int(self.train.row_lengths[part].sum())
 
     def loss_sums(
         self, model: nn.Module, kernels: Kernels, part: np.ndarray, device: torch.device
@@ -91,8 +96,7 @@ class TaskRows:
             ranks.progress.stages += 1
             logits = engine.model(rows.batch(part if len(part) else _FILLER, ranks.device)).float().cpu().numpy()
             own.append(logits if len(part) else logits[:0])
-        everyone: list[np.ndarray] = [own[0]] * ranks.size
-        dist.all_gather_object(everyone, np.nan_to_num(np.concatenate(own)))
+        everyone = ranks.from_all(np.nan_to_num(np.concatenate(own)))
         predictions = self._task.decode(self._dev, rows, np.concatenate(everyone), self._head)
         scores = main_scores(self._task.score(self._dev, predictions, self._head))
         summary = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())

@@ -10,7 +10,7 @@ import torch
 
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.draws import draw
-from bertforge.train import hardware, signals
+from bertforge.train import signals
 from bertforge.train.health import Health
 from bertforge.train.learner import Learner
 from bertforge.train.objective import Share, Validation
@@ -46,14 +46,11 @@ class Trainer:
     def __init__(self, plan: Plan, ranks: Ranks, learner: Learner, saver: Saver, tracker: Tracker | None) -> None:
         self._plan, self._ranks, self._learner, self._saver, self._tracker = plan, ranks, learner, saver, tracker
         self._settings, self._engine, self._progress = plan.settings, learner.engine, learner.progress
-        self._phases = [phase for phase in plan.phases if phase.last_step > self._progress.step]
-        self._most_tokens = {
-            phase: self._settings.micro_batch_tokens
-            or hardware.micro_batch_tokens(
-                plan.config, phase.objective.seq_len, phase.objective.mask_rate, learner.kind, ranks
-            )
-            for phase in self._phases
-        }
+        self._phases = list(learner.choices)
+        self._most_tokens = {phase: choice.micro_batch_tokens for phase, choice in learner.choices.items()}
+
+    def _use_kernels_of(self, phase: Phase) -> None:
+        self._engine.use(self._learner.choices[phase].kernels)
 
     def rehearse(self) -> None:
         """Whatever would end the run on its first day in phase 2, or at its first save, ends it now."""
@@ -61,6 +58,7 @@ class Trainer:
             log.info("%s; micro_batch_tokens=%d", phase.describe(), self._most_tokens[phase])
             for warning in phase.objective.warnings(phase.batch_size):
                 log.warning(warning)
+            self._use_kernels_of(phase)
             with _naming_the_key(self._most_tokens[phase]):
                 part = phase.objective.largest_part(-(-phase.batch_size // self._ranks.size), self._most_tokens[phase])
                 try_micro_batch(self._engine, phase.objective, part, self._ranks)
@@ -81,6 +79,7 @@ class Trainer:
     def _validate_init(self) -> None:
         for phase in self._phases:
             if phase.objective.can_validate:
+                self._use_kernels_of(phase)
                 validation = self._validate(phase)
                 if phase is self._phases[0] and self._tracker:
                     self._tracker.record_validation(0, validation)
@@ -144,6 +143,7 @@ class Trainer:
         # A branch may have changed the batch size or the data. On the same data it goes on from the same row.
         if progress.data != objective.fingerprint:
             progress.data, progress.place, progress.health = objective.fingerprint, 0, Health()
+        self._use_kernels_of(phase)
         speed = SpeedMeter(self._plan.config, self._ranks.size * self._learner.resolved["peak_tflops"] * 1e12)
         for share in speed.timed(phase.shares(progress.step, progress.place, self._ranks, self._most_tokens[phase])):
             votes = self._step(phase, share, speed)

@@ -56,7 +56,7 @@ def test_random_shapes_with_empty_sequences_match_float64(seed, device):
 MIXED_TILES = attention_tiles.TileSet(*(attention_tiles.Tiles(*size, 4, 2) for size in ((16, 64), (64, 16), (32, 128))))
 
 
-@pytest.mark.parametrize("tiles", [attention_tiles._SAFE, MIXED_TILES], ids=["safe", "mixed"])
+@pytest.mark.parametrize("tiles", [attention_tiles._SAFE, attention_tiles._FP32, MIXED_TILES], ids=str)
 def test_forward_and_backward_draw_the_same_mask_under_any_tiles(tiles, device):
     check(partial(attention_triton.attention, tiles=tiles), [130, 33], 0.3, torch.float16, device)
 
