@@ -38,8 +38,9 @@ OTHER_TRITON := $(if $(TRITON),$(CURDIR)/.venv/triton-$(TRITON))
 $(CURDIR)/.venv/triton-%: | $(READY)
 	.venv/bin/python -m pip install --quiet --no-deps --target $@ triton==$*
 
-kernel-report: $(READY) $(OTHER_TRITON)
-	PYTHONPATH=$(OTHER_TRITON) .venv/bin/python -m benchmarks.kernel_report $(ARGS)
+OLDEST_TRITON := $(CURDIR)/.venv/triton-3.6.0
+kernel-report: $(READY) $(OTHER_TRITON) $(OLDEST_TRITON)
+	PYTHONPATH=$(OTHER_TRITON) .venv/bin/python -m benchmarks.kernel_report --oldest-triton=$(OLDEST_TRITON) $(ARGS)
 
 cpu-speed: $(READY)
 	.venv/bin/python -m benchmarks.cpu_speed "$(or $(DATA),data/shards)" $(ARGS)

@@ -1,6 +1,8 @@
 """Compiles the launches of a real training step for a GPU that need not exist, and prints a JSON line on each.
 
 usage: python -m benchmarks.compiling CAPABILITY HIDDEN,HEADS,DTYPE ...
+
+The word `candidates` in place of sizes compiles what tuning would try on BERT-Large.
 """
 
 import dataclasses
@@ -9,18 +11,25 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sized
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.rows import LARGE, Rows, our_loss
+from bertforge.kernels.candidates import candidates_for
+from bertforge.kernels.lamb import LambStep, Segments
+from bertforge.kernels.self_check import random_arguments
 from bertforge.kernels.triton_set import TRITON
 from bertforge.model.pretraining import BertForPretraining
 
+META = torch.device("meta")
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z]\w*)([^;]*);")
 
 
@@ -36,7 +45,17 @@ def _main_loop(assembly: str) -> list[str]:
     return max((loop for loop in loops if "EXIT" not in loop), key=len, default=[])
 
 
-def describe(kernel: Any) -> dict[str, Any]:
+def _is_serialized(kernel: Any) -> bool:
+    """Whether each of Hopper's tensor-core instructions waits for the one before. Only ptxas's notes tell."""
+    if "wgmma" not in kernel.asm["ptx"]:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
+        return "serialized" in subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def describe(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -46,7 +65,13 @@ def describe(kernel: Any) -> dict[str, Any]:
         ).stdout
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", dump)
     loop = _main_loop(dump)
+    # For a kernel that takes each element once: its loop, or all of it if it has none.
+    issued = loop if len(loop) > 1 else [opcode for _, opcode, _ in _INSTRUCTION.findall(dump) if opcode != "NOP"]
+    elements = arguments.get("ROWS", 0) * arguments.get("COLUMNS", 0) / (32 * kernel.metadata.num_warps)
     return {
+        "dropout": arguments.get("DROPOUT", False),
+        "serialized": _is_serialized(kernel),
+        "per_element": round(len(issued) / elements, 1) if elements else None,
         "registers": int(registers),
         "spilled": int(stack),
         "shared": kernel.metadata.shared,
@@ -72,24 +97,41 @@ def pretend_gpu(capability: int) -> dict[str, tuple[str, dict[str, Any], Any]]:
     return compiled
 
 
+def _launch_a_step(variant: str, compiled: Sized) -> None:
+    hidden, heads, dtype = variant.split(",")
+    for rate in (0.0, 0.1):
+        sizes = {"layers": 1, "hidden": int(hidden), "heads": int(heads), "intermediate": 4 * int(hidden)}
+        config = dataclasses.replace(LARGE, **sizes, dropout=rate, attention_dropout=rate)  # type: ignore[arg-type]
+        with META:
+            model = BertForPretraining(config, TRITON).to(getattr(torch, dtype))
+        counts = []
+        for count, seq_len in ((1, 16), (16, 128), (7, 512)):
+            our_loss(model, Rows.random(count, seq_len, 100), META).backward()
+            counts.append(len(compiled))
+        if len(set(counts)) > 1:
+            raise RuntimeError(f"a new batch size compiled new kernels: {counts}")
+    flat, segments = torch.empty(4096, device=META), Segments([slice(0, 4096)], [0], 1, META)
+    rule = (1, 1e-3, (0.9, 0.999), 1e-6, 0.01, True)
+    TRITON.lamb(LambStep(flat, flat, flat, flat, segments, *rule, id, 1.0, flat.to(getattr(torch, dtype))))
+
+
+def _launch_the_candidates() -> None:
+    work = LARGE.workload(torch.bfloat16)
+    for seq_len in (128, 512):
+        for operation, candidates in candidates_for(TRITON, work, seq_len, META).items():
+            arguments = random_arguments(operation, work, np.array([seq_len]), 8, work.dropout, META)
+            for candidate in candidates[1:]:
+                if not candidate.is_pytorch:
+                    outputs = candidate.function(*arguments)
+                    outputs[0].sum().backward()
+
+
 def main(capability: str, *variants: str) -> None:
     compiled = pretend_gpu(int(capability))
     for variant in variants:
-        hidden, heads, dtype = variant.split(",")
-        for rate in (0.0, 0.1):
-            sizes = {"layers": 1, "hidden": int(hidden), "heads": int(heads), "intermediate": 4 * int(hidden)}
-            config = dataclasses.replace(LARGE, **sizes, dropout=rate, attention_dropout=rate)  # type: ignore[arg-type]
-            with torch.device("meta"):
-                model = BertForPretraining(config, TRITON).to(getattr(torch, dtype))
-            counts = []
-            for count, seq_len in ((1, 16), (16, 128), (7, 512)):
-                our_loss(model, Rows.random(count, seq_len, 100), torch.device("meta")).backward()
-                counts.append(len(compiled))
-            if len(set(counts)) > 1:
-                raise RuntimeError(f"a new batch size compiled new kernels: {counts}")
+        _launch_the_candidates() if variant == "candidates" else _launch_a_step(variant, compiled)
         for name, arguments, kernel in compiled.values():
-            dropout = arguments.get("DROPOUT", False)
-            print(json.dumps({"variant": variant, "kernel": name, "dropout": dropout, **describe(kernel)}))
+            print(json.dumps({"variant": variant, "kernel": name, **describe(kernel, arguments)}))
         compiled.clear()
 
 

@@ -1,8 +1,6 @@
-"""`make kernel-report`: what the compiler makes of the kernels, and the step's traffic. Fails past a limit.
+"""`make kernel-report`: what the compiler makes of the kernels, and what a step asks of a GPU. Fails past a limit."""
 
-usage: python -m benchmarks.kernel_report [--all-sizes]
-"""
-
+import argparse
 import json
 import os
 import subprocess
@@ -21,10 +19,12 @@ LARGE = ["1024,16,bfloat16"]
 OTHER_BERTS = ["768,12,bfloat16", "512,8,bfloat16", "256,4,bfloat16", "128,2,bfloat16", "1024,16,float16"]
 UNUSUAL = ["384,12,bfloat16", "4096,32,bfloat16", "1024,16,float32", "256,2,float32"]  # may spill, but must fit
 MOST_MOVED_MB, MOST_SAVED_MB, MOST_DROPOUT_COST = 2.3, 0.85, 2.0
+MOST_GELU_INSTRUCTIONS, MOST_ACCUMULATION_BYTES, MOST_LAMB_BYTES, MOST_MUON_PRODUCTS = 26, 10, 60, 60
 
 
-def _run(module: str, *arguments: object) -> list[Any]:
+def _run(module: str, *arguments: object, triton_folder: str | None = None) -> list[Any]:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"PYTHONPATH": triton_folder} if triton_folder else {}
     command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
     printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line) for line in printed.splitlines()]
@@ -41,6 +41,12 @@ def broken_limits(capability: int, kernels: list[dict[str, Any]]) -> Iterator[st
             continue
         if one["spilled"]:
             yield f"{place}: spills {one['spilled']} bytes"
+        if one["serialized"]:
+            yield f"{place}: its wgmma instructions are serialized"
+        if one["variant"] == "candidates":  # tuning drops the slow ones
+            continue
+        if one["kernel"].startswith("gelu") and one["per_element"] > MOST_GELU_INSTRUCTIONS:
+            yield f"{place}: {one['per_element']} instructions an element"
         if one["kernel"].startswith("attention"):
             if mma not in one["mma"].split("+") or not one["async_loads"]:
                 yield f"{place}: its loop lacks {mma} or asynchronous loads"
@@ -48,24 +54,65 @@ def broken_limits(capability: int, kernels: list[dict[str, Any]]) -> Iterator[st
                 yield f"{place}: dropout makes its loop {cost:.2f} times as long"
 
 
+def broken_step_limits(counts: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for name in ("lamb", "adamw", "muon"):
+        own = counts[name]
+        if own["micro_step_waits"]:
+            yield f"{name}: a micro-step waits for the device: {own['micro_step_waits'][0]}"
+        if len(own["update_waits"]) > 1:
+            yield f"{name}: an update has more than one read-back: {'; '.join(own['update_waits'])}"
+        if own["accumulation_bytes"] > MOST_ACCUMULATION_BYTES:
+            yield f"{name}: accumulation moves {own['accumulation_bytes']} bytes a parameter in a micro-step"
+    if counts["lamb"]["update_bytes"] > MOST_LAMB_BYTES:
+        yield f"lamb: an update moves {counts['lamb']['update_bytes']} bytes a parameter"
+    if counts["muon"]["update_products"] > MOST_MUON_PRODUCTS or counts["muon"]["product_types"] != ["torch.bfloat16"]:
+        yield f"muon: {counts['muon']['update_products']} products in {', '.join(counts['muon']['product_types'])}"
+
+
+def _print_step(counts: dict[str, dict[str, Any]]) -> None:
+    print("\nA step through the engine, in bf16 at ZeRO stage 1 on one rank; bytes are for each parameter")
+    for name, own in counts.items():
+        print(
+            f"  {name:<24} micro-step: {len(own['micro_step_waits'])} waits, {own['micro_step_launches']} launches, "
+            f"{own['accumulation_bytes']} bytes of accumulation; update: {len(own['update_waits'])} read-backs, "
+            f"{own['update_launches']} launches, {own['update_bytes']} bytes, {own['update_products']} products"
+        )
+
+
 def _print_kernels(capability: int, kernels: list[dict[str, Any]]) -> None:
-    columns = ("dropout", "registers", "spilled", "shared", "loop", "mma", "async_loads")
+    columns = ("dropout", "registers", "spilled", "shared", "loop", "mma", "async_loads", "serialized", "per_element")
     print(f"\n{f'sm_{capability} hidden,heads,type':<26}{'kernel':<28}" + "".join(f"{name:>12}" for name in columns))
     for one in sorted(kernels, key=lambda one: (one["variant"], one["kernel"], one["dropout"])):
         print(f"{one['variant']:<26}{one['kernel']:<28}" + "".join(f"{one[name]!s:>12}" for name in columns))
 
 
 def main() -> int:
-    variants = LARGE + (OTHER_BERTS + UNUSUAL if "--all-sizes" in sys.argv else [])
-    print(f"triton {triton.__version__}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all-sizes", action="store_true", help="every BERT's width, fp16 and fp32")
+    parser.add_argument("--oldest-triton", help="a folder that holds another Triton, to compile for the H100 with too")
+    arguments = parser.parse_args()
+    variants = LARGE + (OTHER_BERTS + UNUSUAL if arguments.all_sizes else [])
+    builds = [(capability, None) for capability in CARDS] + [(90, arguments.oldest_triton)] * bool(
+        arguments.oldest_triton
+    )
+
+    def compile_for(capability: int, triton_folder: str | None) -> list[Any]:
+        candidates = ["candidates"] if capability == 90 else []
+        return _run("compiling", capability, *variants, *candidates, triton_folder=triton_folder)
+
     problems: list[str] = []
     with ThreadPoolExecutor(usable_cores()) as pool:
-        compiled = pool.map(lambda capability: _run("compiling", capability, *variants), CARDS)
-        for capability, kernels in zip(CARDS, compiled, strict=True):
-            _print_kernels(capability, kernels)
-            problems += broken_limits(capability, kernels)
+        compiled = [pool.submit(compile_for, *build) for build in builds]
+        counted, traffic = pool.submit(_run, "pretend_cuda", "benchmarks.engine_counts"), pool.submit(_run, "traffic")
+        for (capability, triton_folder), kernels in zip(builds, compiled, strict=True):
+            version = os.path.basename(triton_folder) if triton_folder else f"triton-{triton.__version__}"
+            print(f"\n{version}", end="")
+            _print_kernels(capability, kernels.result())
+            problems += (f"{version} {problem}" for problem in broken_limits(capability, kernels.result()))
 
-    (step,) = _run("traffic")
+    (engine_counts,), (step,) = counted.result(), traffic.result()
+    _print_step(engine_counts)
+    problems += broken_step_limits(engine_counts)
     print("\nBERT-Large in bf16, MB a token: moved outside matrix products and attention, and saved for backward")
     for seq_len, counts in step["traffic"].items():
         for name, count in counts.items():

@@ -99,6 +99,11 @@ def _deepspeed_config(model: Model, stage: int, dtype: torch.dtype, clip_norm: f
     }
 
 
+def owns_the_step(stage: int, dtype: torch.dtype) -> bool:
+    """Otherwise DeepSpeed's own runs: stages 2 and 3 have no whole gradient buffer, and fp16 needs its loss scaling."""
+    return stage == 1 and dtype != torch.float16
+
+
 class Engine:
     def __init__(
         self,
@@ -117,7 +122,7 @@ class Engine:
         self.tensors = [
             one for one in published_tensors(model.config) if model.get_parameter(one.parameter).requires_grad
         ]
-        is_flat = stage == 1 and dtype != torch.float16  # fp16 needs DeepSpeed's loss scaling
+        is_flat = owns_the_step(stage, dtype)
         blocks = _REDUCED_BLOCKS if is_flat and ranks.size > 1 else 0
         groups = _parameter_groups(model, self.tensors, optimizer, has_pairs, blocks)
         self._optimizer = _make_optimizer(groups, optimizer, model.kernels)

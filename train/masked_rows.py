@@ -48,6 +48,14 @@ class MaskedLoss:
         micro = to_micro_batch(part, device)
         return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
 
+    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:
+        """With no masked token or no pair, that loss is zero and its accuracy unknown."""
+        metrics: Metrics = {"loss": sum(loss / max(count, 1) for loss, count in zip(losses, counts, strict=True))}
+        for name, loss, hits, count in zip(("mlm", "nsp"), losses, correct, counts, strict=True):
+            metrics[f"{name}_loss"] = loss / max(count, 1)
+            metrics[f"{name}_accuracy"] = hits / count if count else None
+        return metrics
+
 
 class MaskedRows(MaskedLoss):
     """Without a `masking` it trains on the shards' own masks. Validation always does, and on whole rows."""
@@ -86,14 +94,6 @@ class MaskedRows(MaskedLoss):
             return cut_rows(rows, longest) if longest < self.seq_len else rows
 
         return read_share(self.shards.train, self.rows_from(place, count), ranks, most_tokens, edit)
-
-    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:
-        """With no masked token or no pair, that loss is zero and its accuracy unknown."""
-        metrics: Metrics = {"loss": sum(loss / max(count, 1) for loss, count in zip(losses, counts, strict=True))}
-        for name, loss, hits, count in zip(("mlm", "nsp"), losses, correct, counts, strict=True):
-            metrics[f"{name}_loss"] = loss / max(count, 1)
-            metrics[f"{name}_accuracy"] = hits / count if count else None
-        return metrics
 
     def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation:
         """Over every row exactly once."""

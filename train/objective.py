@@ -45,6 +45,8 @@ class Loss(Protocol):
     def loss_sums(self, model: nn.Module, kernels: Kernels, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         """For each of the losses, (its sum, the correct predictions)."""
 
+    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics: ...
+
 
 class Objective(Loss, Protocol):
     fingerprint: str
@@ -61,7 +63,5 @@ class Objective(Loss, Protocol):
 
     def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
         """Of the batch that follows `place` rows taken, when the share `progress` of the phase is done."""
-
-    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics: ...
 
     def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation: ...

@@ -82,9 +82,9 @@ def join_ranks(placement: Placement, device_type: str) -> Iterator[Ranks]:
     options: dict[str, Any] = {"rank": placement.rank, "world_size": placement.size, "timeout": _TIMEOUT}
     if device.type == "cuda":
         options["device_id"] = device
-    elif placement.size == 1 and os.path.exists("/sys/class/net/lo"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
+    if placement.size == 1 and os.path.exists("/sys/class/net/lo"):  # a lone rank must start without a network
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
     try:
         store: Any = dist.HashStore()
         if placement.rendezvous:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bertforge.kernels.sequences import to_device
 from bertforge.train.engine import Engine
-from bertforge.train.objective import Metrics, Objective, Share
+from bertforge.train.objective import Loss, Metrics, Share
 from bertforge.train.ranks import Ranks
 
 
@@ -27,13 +27,13 @@ def _counts(share: Share, ranks: Ranks) -> Tensor:
     return ranks.sum(to_device(np.array(share.counts), ranks.device))
 
 
-def _loss_sums(engine: Engine, objective: Objective, part: Any, ranks: Ranks) -> tuple[Tensor, Tensor]:
+def _loss_sums(engine: Engine, objective: Loss, part: Any, ranks: Ranks) -> tuple[Tensor, Tensor]:
     ranks.progress.stages += 1
     return objective.loss_sums(engine.model, engine.kernels, part, ranks.device)
 
 
 def train_step(
-    engine: Engine, objective: Objective, share: Share, lr: float, ranks: Ranks, flags: Callable[[], list[bool]] = list
+    engine: Engine, objective: Loss, share: Share, lr: float, ranks: Ranks, flags: Callable[[], list[bool]] = list
 ) -> StepResult:
     """The ranks' `flags` travel with the losses, since a vote of their own would wait for the device again."""
     # Divide by the whole batch's counts: a mean of micro-batch means would overweight short ones.
@@ -52,7 +52,7 @@ def train_step(
     return StepResult(metrics, grad_norm, counts, [votes > 0 for votes in totals[3 * kinds :]])
 
 
-def try_micro_batch(engine: Engine, objective: Objective, part: Any, ranks: Ranks) -> None:
+def try_micro_batch(engine: Engine, objective: Loss, part: Any, ranks: Ranks) -> None:
     """Forward and backward with no weight, so that the gradient which it adds to the next step is zero."""
     engine.model.train()
     engine.accumulate(_loss_sums(engine, objective, part, ranks)[0].sum() * 0, is_last=False)
@@ -60,7 +60,7 @@ def try_micro_batch(engine: Engine, objective: Objective, part: Any, ranks: Rank
 
 @torch.no_grad()
 def evaluation_sums(
-    engine: Engine, objective: Objective, shares: Iterable[Share], ranks: Ranks
+    engine: Engine, objective: Loss, shares: Iterable[Share], ranks: Ranks
 ) -> tuple[list[float], list[float], list[int]]:
     """(losses, correct predictions, counts) over all ranks."""
     sums, counts = [], []

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from xml.etree import ElementTree
 
@@ -13,25 +14,55 @@ def test_the_kernels_compile_within_their_limits_for_four_generations_of_gpu():
     for kernel in ("attention_backward_keys", "layer_norm_backward", "gelu_backward", "cross_entropy_backward"):
         assert printed.count(kernel) >= 4
     assert "all within limits" in printed
+    # The counter does see waits and copies where there are some.
+    peer = re.search(r"DeepSpeed's step .* ([\d.]+) bytes of accumulation; update: (\d+) read-backs", printed)
+    assert float(peer[1]) >= 26 and int(peer[2]) > 1
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile_in_fp16_and_fp32_too(capability):
     command = [sys.executable, "-m", "benchmarks.compiling", capability, "128,2,float16", "128,2,float32"]
     kernels = list(map(json.loads, execute(command, cwd=REPOSITORY).stdout.splitlines()))
-    assert len({(one["variant"], one["kernel"]) for one in kernels}) == 2 * 9
+    assert len({(one["variant"], one["kernel"]) for one in kernels}) == 2 * 12
     assert all(one["shared"] <= 99 * 1024 for one in kernels)
     assert not any(one["mma"] for one in kernels if one["variant"].endswith("32")), "fp32 was rounded to TF32"
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [({"spilled": 8}, "spills"), ({"shared": 10**6}, "shared"), ({"mma": "HMMA"}, "HGMMA"), ({"loop": 201}, "2.01")],
+    [
+        ({"spilled": 8}, "spills"),
+        ({"shared": 10**6}, "shared"),
+        ({"mma": "HMMA"}, "HGMMA"),
+        ({"loop": 201}, "2.01"),
+        ({"serialized": True}, "serialized"),
+        ({"serialized": True, "variant": "candidates"}, "serialized"),
+        ({"kernel": "gelu_forward", "per_element": 26.1}, "26.1 instructions"),
+    ],
 )
 def test_the_report_fails_past_a_limit(change, complaint):
     plain = {"variant": "v", "kernel": "attention_forward", "dropout": False, "loop": 100, "mma": "HGMMA"}
-    plain |= {"spilled": 0, "shared": 0, "async_loads": 4}
+    plain |= {"spilled": 0, "shared": 0, "async_loads": 4, "serialized": False}
     (problem,) = kernel_report.broken_limits(90, [plain, plain | {"dropout": True} | change])
+    assert complaint in problem
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "change", "complaint"),
+    [
+        ("adamw", {"micro_step_waits": ["synchronize"]}, "waits for the device"),
+        ("lamb", {"update_waits": ["item", "item"]}, "more than one read-back"),
+        ("muon", {"accumulation_bytes": 10.1}, "10.1 bytes"),
+        ("lamb", {"update_bytes": 60.1}, "60.1 bytes"),
+        ("muon", {"update_products": 61}, "61 products"),
+        ("muon", {"product_types": ["torch.float32"]}, "float32"),
+    ],
+)
+def test_the_report_fails_past_a_limit_of_the_step(optimizer, change, complaint):
+    sound = {"micro_step_waits": [], "update_waits": ["item"], "accumulation_bytes": 10, "update_bytes": 60}
+    sound |= {"update_products": 60, "product_types": ["torch.bfloat16"]}
+    counts = dict.fromkeys(("lamb", "adamw", "muon"), sound) | {optimizer: sound | change}
+    (problem,) = kernel_report.broken_step_limits(counts)
     assert complaint in problem
 
 

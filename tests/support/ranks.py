@@ -19,11 +19,12 @@ from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
 from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
 from bertforge.kernels import attention_torch, backend
+from bertforge.kernels.candidates import Candidate
 from bertforge.kernels.dropout import DropoutDraw
 from bertforge.kernels.sequences import Sequences
 from bertforge.model.encoder import Embeddings
 from bertforge.model.pretraining import BertForPretraining
-from bertforge.train import finetune, masked_rows, pretrain, trainer
+from bertforge.train import checkpoints, finetune, masked_rows, pretrain, trainer, tuner
 from bertforge.train.engine import WEIGHTS, Engine
 from bertforge.train.launch import run_local_ranks
 from bertforge.train.loader import read_share
@@ -33,6 +34,7 @@ from bertforge.train.plan import Phase
 from bertforge.train.pretrain_plan import make_plan
 from bertforge.train.ranks import join_ranks
 from bertforge.train.run_folder import RunFolder
+from bertforge.train.saver import Saver
 from bertforge.train.snapshot import Snapshot
 from bertforge.train.steps import train_step
 
@@ -103,6 +105,62 @@ def dropout_seeds(ranks, arguments, folder):
     Path(folder, str(ranks.rank)).write_text(json.dumps([draw.seed for draw in draws if draw.threshold]))
 
 
+def with_planted_candidates(ranks, command_lines):
+    """Beside the real ones: a wrong GELU that is the fastest, a right one that is slow, and two that fail somewhere."""
+    real, expand = tuner.candidates_for, backend.TORCH.expand
+
+    def slow(*arguments):
+        time.sleep(0.05 * ranks.rank)  # the slowest rank counts
+        return expand(*arguments)
+
+    def greedy(x, weight, bias):
+        if ranks.rank == 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return expand(x, weight, bias)
+
+    def planted(*arguments):
+        found = real(*arguments)
+        found["expand"] += [
+            Candidate("wrong", lambda x, weight, bias: (torch.addmm(bias, x, weight.T), x)),
+            Candidate("slow", slow),
+            Candidate("greedy", greedy),
+            Candidate("broken", lambda *_: 1 / 0),
+        ]
+        return found
+
+    tuner.candidates_for = planted
+    jobs(ranks, command_lines)
+
+
+def reductions(ranks, arguments, out):
+    """The order in which a step's layers finish their backward pass and its gradients start on their way."""
+    plan, events, reduce = plan_of(arguments), [], torch.distributed.reduce_scatter_tensor
+    engine = _engine(plan, ranks, 1, torch.float32)
+    for number, layer in enumerate(engine.model.encoder.layers):
+        layer.register_full_backward_pre_hook(lambda *_, number=number: events.append(f"layer {number}"))
+    share = read_share(plan.phases[0].objective.shards.train, np.arange(8), ranks, 70)
+    with patch("torch.distributed.reduce_scatter_tensor", lambda *a, **k: events.append("reduce") or reduce(*a, **k)):
+        train_step(engine, plan.phases[0].objective, share, 1e-3, ranks)
+    Path(f"{out}-{ranks.rank}").write_text(json.dumps([len(share.parts), events]))
+
+
+def slow_disk(ranks, arguments, plain):
+    """The save of step 2 does not begin to write until step 4 is logged, so it fails if training waits for it."""
+    write, folder = checkpoints.write_checkpoint, RunFolder(plan_of(arguments).settings.out)
+
+    def late(target, *rest):
+        deadline = time.monotonic() + 60
+        while target.name == "step-00000002" and folder.read_metrics()[-1]["step"] < 4:
+            assert time.monotonic() < deadline, "training waits for the save"
+            time.sleep(0.01)
+        write(target, *rest)
+
+    with patch.object(checkpoints, "write_checkpoint", late):
+        jobs(ranks, [arguments])
+    with patch.object(Saver, "save", lambda self, progress, wait, save=Saver.save: save(self, progress, True)):
+        jobs(ranks, [plain])
+
+
 def hanging(ranks, arguments):
     """Rank 1 never gets its third step's rows."""
     shares = Phase.shares
@@ -159,10 +217,11 @@ def infinite_gradient(ranks, arguments, out):
         Path(out).write_text(json.dumps(outcomes))
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, **variables):
     from support.commands import execute
 
-    execute([sys.executable, __file__, count, function.__name__, json.dumps(arguments, default=str)])
+    command = [sys.executable, __file__, count, function.__name__, json.dumps(arguments, default=str)]
+    return execute(command, **variables)
 
 
 def main():

@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -115,6 +116,18 @@ def test_with_no_key_wandb_logs_offline_says_so_and_gets_no_console(finished):
         logged[0]
     )
     assert not any(record.HasField("output") or record.HasField("output_raw") for record in records)
+
+
+def test_the_rate_on_the_clock_counts_the_saves_and_validations_between_the_steps(finished):
+    rows = read_metrics(finished[0])[:6]
+    events = map(json.loads, (finished[0] / "events.jsonl").read_text().splitlines())
+    between = sum(event["seconds"] - 0.0005 for event in events if event["event"] != "start" and event["step"] < 6)
+    tokens = np.diff([0, *(row["tokens"] for row in rows)])
+    in_steps = sum(tokens / [row["tokens_per_second"] for row in rows])
+    assert between > 0 and in_steps + between <= tokens.sum() / rows[-1]["clock_tokens_per_second"] < 2 * (
+        in_steps + between
+    )
+    assert "on the clock" in finished[1].stderr
 
 
 def test_a_resumed_run_ends_in_the_same_bits(finished, two_phases, tmp_path):

@@ -169,6 +169,13 @@ def test_checkpoints_come_by_minutes_and_the_best_is_kept(job, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("checkpoints/step-*")) == [f"step-{n:08}" for n in (best, 11, 12)]
 
 
+def test_training_goes_on_during_a_save_whose_files_are_those_of_one_that_it_waits_for(job, tmp_path):
+    common = [*job, "checkpoint.every=2", "optimizer=lamb"]
+    ranks.on_ranks(2, ranks.slow_disk, [*common, f"out={tmp_path}/slow"], [*common, f"out={tmp_path}/waited"])
+    slow, waited = (contents(tmp_path / name / "checkpoints") for name in ("slow", "waited"))
+    assert "step-00000002/exp_avg.safetensors" in slow and slow == waited
+
+
 def test_a_full_disk_stops_the_run_and_keeps_the_last_good_checkpoint(job, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs root, to mount a small file system")

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from bertforge.preprocessing.shards import ShardSet, write_manifest, write_shard
+from bertforge.train.muon import orthogonalized
 from bertforge.train.order import share_out
 from support import ranks
 from support.commands import contents, read_metrics, read_rows
@@ -107,7 +108,8 @@ def test_dropout_differs_between_layers_micro_batches_ranks_and_steps(job, tmp_p
 
 def test_a_rank_without_rows_adds_nothing_and_does_not_hang(job, tmp_path):
     for count in (1, 3):
-        lines = [[*job, "batch_size=2", f"zero={stage}", f"out={tmp_path}/{count}{stage}"] for stage in (1, 2, 3)]
+        common = [*job, "batch_size=2", "optimizer=muon"]  # whose matrices three ranks cut in more places than two
+        lines = [[*common, f"zero={stage}", f"out={tmp_path}/{count}{stage}"] for stage in (1, 2, 3)]
         ranks.on_ranks(count, ranks.jobs, lines[:count])
     expected = [row["loss"] for row in read_metrics(tmp_path / "11")]
     for stage in (1, 2, 3):
@@ -165,3 +167,23 @@ def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(job, tmp_path):
     for case, (first, skipped, last) in outcomes.items():
         assert skipped == [None, first[1]], case
         assert last[0] > 0 and 0 < abs(last[1] - first[1]) < 100, case
+
+
+def test_a_layers_gradient_is_on_its_way_before_the_last_backward_pass_reaches_the_next(job, tmp_path):
+    ranks.on_ranks(2, ranks.reductions, [*job, "out=unused"], tmp_path / "events")
+    for rank in "01":
+        micro_batches, events = json.loads((tmp_path / f"events-{rank}").read_text())
+        earlier = ["layer 1", "layer 0"] * (micro_batches - 1)
+        assert earlier and events == [*earlier, "layer 1", "reduce", "layer 0", "reduce", "reduce", "reduce"]
+
+
+@pytest.mark.parametrize("shape", [(48, 48), (32, 128), (128, 32)])
+def test_muon_in_bf16_is_near_the_polynomial_of_the_singular_values(shape):
+    torch.manual_seed(0)
+    matrices = torch.randn(3, *shape) * torch.tensor([1e-5, 1, 1e4])[:, None, None]
+    u, values, v = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    for got, wanted in zip(orthogonalized(matrices, torch.bfloat16), (u * values[:, None]) @ v, strict=True):
+        assert got.dtype == torch.bfloat16 and relative_error(got, wanted) < 0.05
