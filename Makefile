@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 READY := .venv/.ready
 
-.PHONY: install demo test lint kernel-report cpu-speed preprocess-speed task-scores embed-memory
+.PHONY: install demo test lint kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
 .PHONY: convergence recipe ablation adaptation gpu-check gpu-wheels
 
 install: $(READY)
@@ -21,7 +21,7 @@ demo: $(READY)
 test: $(READY)
 	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
-# The package as a folder of links: for mypy, which cannot follow setup.py's mapping, and where nothing is installed.
+# The package as a folder of links, for mypy, which cannot follow setup.py's mapping.
 LINKED := build/linked
 $(LINKED):
 	mkdir -p $@/bertforge
@@ -45,6 +45,9 @@ kernel-report: $(READY) $(OTHER_TRITON) $(OLDEST_TRITON)
 cpu-speed: $(READY)
 	.venv/bin/python -m benchmarks.cpu_speed "$(or $(DATA),data/shards)" $(ARGS)
 
+save-speed: $(READY)
+	.venv/bin/python -m benchmarks.save_speed "$(or $(DATA),data/shards)" $(ARGS)
+
 preprocess-speed: $(READY)
 	.venv/bin/python -m benchmarks.preprocess_speed "$(CORPUS)" $(ARGS)
 
@@ -59,10 +62,9 @@ convergence recipe ablation adaptation: $(READY)
 	.venv/bin/python -m benchmarks.$@ --data "$(or $(DATA),../shared/data)" $(ARGS)
 
 # Uses the Python on PATH if there is no .venv, and installs nothing into it.
-gpu-check: | $(LINKED)
-	PYTHONPATH=$(CURDIR)/$(LINKED):$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH)) \
-	    sh -c '$(PYTHON) -m benchmarks.gpu_packages install; $(PYTHON) -m benchmarks.gpu_check $(ARGS)'
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # For a GPU machine with no network: run this elsewhere, and copy build/gpu-wheels along with the checkout.
 gpu-wheels: $(READY)
-	.venv/bin/python -m benchmarks.gpu_packages download $(or $(GPU_PYTHON),3.12)
+	.venv/bin/python -m benchmarks.gpu_packages $(or $(GPU_PYTHON),3.12)

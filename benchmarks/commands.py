@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,14 @@ def finetune(out: Path, *arguments: object) -> dict[str, Any]:
 
 def metrics(run: Path, key: str) -> list[dict[str, Any]]:
     return [row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if key in row]
+
+
+def run_pretrain(*arguments: str) -> list[dict[str, Any]]:
+    """The training rows of a run in a temporary folder, one for every step."""
+    defaults = ["nproc=1", "log_every=1", "checkpoint.every=0", "checkpoint.best=false", "wandb.mode=disabled"]
+    with tempfile.TemporaryDirectory() as out:
+        bertforge("pretrain", *defaults, *arguments, f"out={out}", "offline=true")
+        return metrics(Path(out), "loss")
 
 
 def with_spread(scores: dict[str, Any], name: str) -> str:

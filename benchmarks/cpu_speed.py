@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from benchmarks.commands import run_pretrain
 from benchmarks.plans import plan_of
-from benchmarks.pretrain_speed import run_pretrain
 from benchmarks.rows import Rows, peer_model
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.train.hardware import keep_freed_memory

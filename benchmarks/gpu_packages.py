@@ -1,14 +1,16 @@
-"""Gets DeepSpeed and Hydra onto a GPU machine for `make gpu-check`, without touching its own packages.
+"""Gets DeepSpeed and Hydra onto a GPU machine for `gpu_check`, without touching its own packages.
 
-usage: python -m benchmarks.gpu_packages download PYTHON_VERSION | install
+usage: python -m benchmarks.gpu_packages PYTHON_VERSION    (downloads the wheels)
 """
 
-import importlib.util
+import importlib
+import importlib.machinery
 import subprocess
 import sys
 from pathlib import Path
 
-WHEELS, PACKAGES = Path("build/gpu-wheels"), Path("build/gpu-packages")
+CHECKOUT = Path(__file__).resolve().parents[1]
+WHEELS, PACKAGES = CHECKOUT / "build/gpu-wheels", CHECKOUT / "build/gpu-packages"
 # Package -> module. Each is taken without its dependencies, or pip would fetch another torch.
 _PURE_PYTHON = {"deepspeed": "deepspeed", "antlr4-python3-runtime": "antlr4"}  # published only as source
 _BINARY = {
@@ -19,7 +21,7 @@ _BINARY = {
 
 
 def _pip(*arguments: object) -> int:
-    pins = ["--quiet", "--no-deps", "--constraint=requirements.txt"]
+    pins = ["--quiet", "--no-deps", f"--constraint={CHECKOUT}/requirements.txt"]
     return subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), *pins]).returncode
 
 
@@ -30,15 +32,24 @@ def download(python_version: str) -> int:
     )
 
 
-def install() -> int:
-    """Only what is missing: from the wheels if they are here, else from the index."""
-    modules = _PURE_PYTHON | _BINARY | {"pyarrow": "pyarrow"}
-    missing = [package for package, module in modules.items() if importlib.util.find_spec(module) is None]
+def _missing(modules: dict[str, str]) -> list[str]:
+    importlib.invalidate_caches()
+    folders = [str(PACKAGES), *sys.path]
+    return [name for name, module in modules.items() if not importlib.machinery.PathFinder.find_spec(module, folders)]
+
+
+def install_missing() -> str | None:
+    """From the wheels if they are here, else from the index. Returns what to do if that leaves some missing."""
     source = ["--no-index", f"--find-links={WHEELS}"] if WHEELS.is_dir() else ["--retries=0", "--timeout=5"]
-    if missing and _pip("install", f"--target={PACKAGES}", *source, *missing):
-        print(f"warning: could not install {', '.join(missing)}. See `make gpu-wheels`.", file=sys.stderr)
-    return 0
+    if missing := _missing(_PURE_PYTHON | _BINARY):
+        _pip("install", f"--target={PACKAGES}", *source, *missing)
+    if missing := _missing(_PURE_PYTHON | _BINARY):
+        return (
+            f"this Python lacks {', '.join(missing)}. On a machine with a network run `make gpu-wheels "
+            f"GPU_PYTHON={sys.version_info.major}.{sys.version_info.minor}`, and copy build/gpu-wheels to here"
+        )
+    return None
 
 
 if __name__ == "__main__":
-    sys.exit(download(sys.argv[2]) if sys.argv[1] == "download" else install())
+    sys.exit(download(sys.argv[1]))

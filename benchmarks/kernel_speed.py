@@ -1,23 +1,28 @@
-"""Attention and LayerNorm, forward and backward with dropout, beside their peers; and a sweep of attention's tiles."""
+"""Attention and LayerNorm, forward and backward with dropout, beside their peers; and cuBLAS's rate on our shapes."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.rows import Rows
-from benchmarks.timing import Scale, attempt
+from benchmarks.timing import Figures, Scale, attempt
 from bertforge.kernels import attention_torch, attention_triton, layer_norm_triton
-from bertforge.kernels.attention_tiles import Tiles, TileSet, choose_tiles
+from bertforge.kernels.linear import add_product
+from bertforge.kernels.self_check import check_kernels
 from bertforge.kernels.sequences import Sequences
+from bertforge.kernels.triton_set import TRITON
 
 DROPOUT = 0.1
-_BY_QUERY = [Tiles(64, 32, 4, 3), Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 3), Tiles(128, 32, 8, 3), Tiles(128, 64, 8, 3)]
-_BY_KEY = [Tiles(keys, queries, warps, stages) for queries, keys, warps, stages in _BY_QUERY]
-_CANDIDATES = {"forward": [*_BY_QUERY, Tiles(128, 64, 4, 3)], "backward_queries": _BY_QUERY, "backward_keys": _BY_KEY}
+_MOST_HOST_SHARE = 0.9
+_SUSTAINED_SECONDS = 0.5  # for each shape, so that the card settles at the clock which its power limit allows
+Rivals = dict[str, Callable[[], Callable[[], object]]]
 
 
 def _random(scale: Scale, *shape: int) -> Tensor:
@@ -29,28 +34,40 @@ def _both_ways(function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[],
     return lambda: torch.autograd.grad(function(*inputs), inputs, d_out)
 
 
-def _attention_inputs(scale: Scale, seq_len: int) -> tuple[Tensor, Sequences]:
-    lengths, heads = Rows.random(scale.tokens // seq_len, seq_len, 100).lengths, scale.config.heads
-    return _random(scale, int(lengths.sum()), 3, heads, scale.config.hidden // heads), Sequences(lengths, scale.device)
+def _our_attention(scale: Scale, lengths: np.ndarray) -> tuple[Tensor, Sequences, Rivals]:
+    heads, sequences = scale.config.heads, Sequences(lengths, scale.device)
+    qkv = _random(scale, int(lengths.sum()), 3, heads, scale.config.hidden // heads)
+    ours = partial(attention_triton.attention, sequences=sequences, dropout=DROPOUT)
+    return qkv, sequences, {"bertforge": partial(_both_ways, ours, qkv)}
 
 
-def _attention_rivals(qkv: Tensor, sequences: Sequences) -> dict[str, Callable[[], Callable[[], object]]]:
+def _ragged_rivals(scale: Scale, seq_len: int) -> Rivals:
+    qkv, sequences, ours = _our_attention(scale, Rows.random(scale.tokens // seq_len, seq_len, 100).lengths)
     ragged = (sequences.offsets, sequences.offsets, sequences.longest, sequences.longest)
-    # The peers get Q, K and V apart, and so are not charged for joining the three gradients.
+    # The peer gets Q, K and V apart, and so is not charged for joining the three gradients.
     parts = [part.detach().contiguous().requires_grad_() for part in qkv.unbind(1)]
 
     def flash(*qkv: Tensor) -> Tensor:
         return torch.ops.aten._flash_attention_forward(*qkv, *ragged, DROPOUT, False, False)[0]
 
-    def cudnn(*qkv: Tensor) -> Tensor:
-        return torch.ops.aten._cudnn_attention_forward(*qkv, None, *ragged, True, DROPOUT, False, False)[0]
-
-    return {
-        "bertforge": lambda: _both_ways(lambda x: attention_triton.attention(x, sequences, DROPOUT), qkv),
+    return ours | {
         "flash": lambda: _both_ways(flash, *parts),
-        "cudnn": lambda: _both_ways(cudnn, *parts),
         "bertforge kernels=torch": lambda: _both_ways(lambda x: attention_torch.attention(x, sequences, DROPOUT), qkv),
     }
+
+
+def _dense_rivals(scale: Scale, seq_len: int) -> Rivals:
+    """cuDNN keeps one plan for a dense shape. For ragged rows it would build one on every call, and lose by that."""
+    qkv, _, ours = _our_attention(scale, np.full(scale.tokens // seq_len, seq_len))
+    parts = [part.detach().contiguous().unflatten(0, (-1, seq_len)).transpose(1, 2) for part in qkv.unbind(1)]
+
+    def dense(backend: SDPBackend, *qkv: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], dropout_p=DROPOUT)
+
+    backends = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+    leaves = [part.requires_grad_() for part in parts]
+    return ours | {name: partial(_both_ways, partial(dense, backend), *leaves) for name, backend in backends.items()}
 
 
 def _plain_layer_norm(x: Tensor, residual: Tensor, scale: Tensor, shift: Tensor, bias: Tensor) -> Tensor:
@@ -65,11 +82,7 @@ def compile_peer(function: Any, scale: Scale) -> Any:
     return torch.compile(function, dynamic=False, backend="inductor" if scale.device.type == "cuda" else "aot_eager")
 
 
-def kernels(scale: Scale) -> dict[str, Any]:
-    results = {}
-    for seq_len in scale.lengths:
-        rivals = _attention_rivals(*_attention_inputs(scale, seq_len))
-        results[f"attention at {seq_len}"] = {name: attempt(build, scale) for name, build in rivals.items()}
+def _layer_norm_rivals(scale: Scale) -> Rivals:
     hidden = scale.config.hidden
     inputs = [_random(scale, scale.tokens, hidden) for _ in range(2)] + [_random(scale, hidden) for _ in range(3)]
     norms = {
@@ -77,21 +90,58 @@ def kernels(scale: Scale) -> dict[str, Any]:
         "eager": _plain_layer_norm,
         "compiled": compile_peer(_plain_layer_norm, scale),
     }
-    results["LayerNorm"] = {name: attempt(partial(_both_ways, norm, *inputs), scale) for name, norm in norms.items()}
-    return results
+    return {name: partial(_both_ways, norm, *inputs) for name, norm in norms.items()}
 
 
-def tile_sweep(scale: Scale) -> dict[str, Any]:
-    """The time of the whole operation as one kernel's tiles change. The shipped tiles come first."""
-    results: dict[str, Any] = {}
-    for seq_len in scale.lengths:
-        qkv, sequences = _attention_inputs(scale, seq_len)
-        shipped = choose_tiles(qkv.shape[-1], qkv.element_size())
-        for kernel in TileSet._fields:
-            timings = results[f"{kernel} at {seq_len}"] = {}
-            candidates = _CANDIDATES[kernel][: None if scale.device.type == "cuda" else 1]
-            for tiles in dict.fromkeys([getattr(shipped, kernel), *candidates]):
-                tile_set = shipped._replace(**{kernel: tiles})
-                attention = partial(attention_triton.attention, sequences=sequences, dropout=DROPOUT, tiles=tile_set)
-                timings[str(tiles)] = attempt(partial(_both_ways, attention, qkv), scale)
-    return results
+def without_a_false_win(timing: dict[str, Any]) -> dict[str, Any]:
+    if "ms" in timing and timing["host_ms"] > _MOST_HOST_SHARE * timing["ms"]:
+        return timing | {"error": "its time is the host's, and says nothing of its kernels"}
+    return timing
+
+
+def kernels(scale: Scale, figures: Figures) -> None:
+    """The untuned ones. The headline's tuning.json has the other candidates' times."""
+    verdicts = check_kernels(TRITON, scale.config.workload(scale.dtype), scale.device)
+    figures.record("self-check", list(map(str, verdicts)))
+    if any(verdict.problem for verdict in verdicts):
+        figures.record("error", "a kernel failed its check")
+    comparisons = {f"attention at {length}": partial(_ragged_rivals, scale, length) for length in scale.lengths}
+    comparisons |= {
+        f"attention on full rows at {length}": partial(_dense_rivals, scale, length) for length in scale.lengths
+    }
+    for title, rivals in (comparisons | {"LayerNorm": partial(_layer_norm_rivals, scale)}).items():
+        for name, build in rivals().items():
+            timing = attempt(build, scale)
+            is_gpu_peer = scale.device.type == "cuda" and name != "bertforge"
+            figures.record_rival(title, name, without_a_false_win(timing) if is_gpu_peer else timing)
+
+
+def _sustained_seconds(product: Callable[[], object], scale: Scale) -> float:
+    product()
+    scale.finish()
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < _SUSTAINED_SECONDS * (scale.device.type == "cuda"):
+        for _ in range(100):
+            product()
+        scale.finish()
+        calls += 100
+    return (time.perf_counter() - start) / calls
+
+
+@torch.no_grad()
+def products(scale: Scale, figures: Figures) -> None:
+    """A layer's four products, each forward, for its input's gradient, and into its weight's fp32 sum."""
+    hidden, wide, flops, seconds = scale.config.hidden, scale.config.intermediate, 0.0, 0.0
+    for inputs, outputs in ((hidden, 3 * hidden), (hidden, hidden), (hidden, wide), (wide, hidden)):
+        x, d_out = _random(scale, scale.tokens, inputs), _random(scale, scale.tokens, outputs)
+        weight = _random(scale, outputs, inputs)
+        passes: dict[str, Callable[[], object]] = {
+            "forward": partial(F.linear, x, weight),
+            "input gradient": partial(torch.mm, d_out, weight),
+            "weight gradient": partial(add_product, torch.zeros_like(weight, dtype=torch.float32), d_out.T, x),
+        }
+        for name, product in passes.items():
+            own_flops, own_seconds = 2 * scale.tokens * inputs * outputs, _sustained_seconds(product, scale)
+            figures.record(f"TFLOP/s, {inputs} to {outputs}, {name}", own_flops / own_seconds / 1e12)
+            flops, seconds = flops + own_flops, seconds + own_seconds
+    figures.record("tflops", flops / seconds / 1e12)

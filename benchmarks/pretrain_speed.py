@@ -1,94 +1,100 @@
-"""The speed of the real `pretrain` command, as its own metrics give it: loader, DeepSpeed and optimizer included."""
+"""The headline: `pretrain`'s speed as its own metrics give it, loader and optimizer included, and its profile."""
 
+import shutil
 import statistics
-import subprocess
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-import numpy as np
-import pyarrow as pa
+import torch
+from torch.profiler import ProfilerActivity
 
-from benchmarks.commands import BERTFORGE, metrics
 from benchmarks.rows import Rows
-from benchmarks.timing import Scale
-from bertforge.preprocessing import shards
-from bertforge.preprocessing.ragged import offsets_of, to_arrow
-from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, assemble, wordpiece
+from benchmarks.synthetic_shards import write_shards
+from benchmarks.timing import Figures, Scale
+from benchmarks.unsaved_run import unsaved_run
+from bertforge.train import trainer
+from bertforge.train.placement import Placement
+from bertforge.train.progress import Progress
+from bertforge.train.ranks import join_ranks
+from bertforge.train.run_folder import RunFolder
+from bertforge.train.saver import Saver
+from bertforge.train.steps import StepResult, train_step
+
+_TOP_KERNELS = 30
 
 
-def run_pretrain(*arguments: str) -> list[dict[str, Any]]:
-    """The training rows of a run in a temporary folder, one for every step."""
-    with tempfile.TemporaryDirectory() as out:
-        fixed = [
-            f"out={out}",
-            "nproc=1",
-            "log_every=1",
-            "checkpoint.every=0",
-            "checkpoint.best=false",
-            "wandb.mode=disabled",
-            "offline=true",
-        ]
-        subprocess.run([*BERTFORGE, "pretrain", *arguments, *fixed], check=True)
-        return metrics(Path(out), "loss")
+def _top_kernels(profile: torch.profiler.profile, on_gpu: bool) -> dict[str, Any]:
+    def ms(event: Any) -> float:
+        return round((event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3, 3)
+
+    events = sorted(profile.key_averages(), key=ms, reverse=True)
+    top = [{"name": event.key[:160], "calls": event.count, "ms": ms(event)} for event in events[:_TOP_KERNELS]]
+    return {"busy_ms": sum(map(ms, events)), "top": top}
 
 
-def _write_random_shards(folder: Path, count: int, seq_len: int, tokenizer: Tokenizer) -> None:
-    rows = Rows.random(count, seq_len, len(tokenizer))
-    offsets = offsets_of(rows.lengths)
-    masked_counts = np.diff(np.searchsorted(rows.masked, offsets))
-    columns = [
-        to_arrow(rows.ids, rows.lengths),
-        to_arrow(np.ones(len(rows.ids), bool), rows.lengths),
-        rows.b_starts,
-        to_arrow(rows.masked - np.repeat(offsets[:-1], masked_counts), masked_counts),
-        to_arrow(rows.masked_ids, masked_counts),
-        rows.labels,
-        np.arange(count),
-        np.arange(count) + rows.labels,
-    ]
-    (folder / "train").mkdir(parents=True)
-    table = pa.record_batch(columns, schema=shards.schema(tokenizer))
-    parts = (table.take(np.arange(count)[at : at + shards.BATCH_ROWS]) for at in range(0, count, shards.BATCH_ROWS))
-    batches = (dict(zip(part.column_names, part.columns, strict=True)) for part in parts)
-    entry = shards.write_shard(folder / "train/0.arrow", table.schema, batches)
-    tokenizer.save(folder / "tokenizer")
-    settings = {"seq_len": seq_len, "pairs": "nsp", "mask_rate": 0.15, "dupe_factor": 1}
-    shards.write_manifest(
-        folder,
-        settings,
-        tokenizer,
-        {"unigram_loss": float(np.log(len(tokenizer)))},
-        {"train": [entry], "validation": []},
-    )
+class _RecordedRun(RunFolder):
+    """In each phase the first step allocates and the last is profiled, so the rate is the median of those between."""
+
+    def __init__(self, out: str, scale: Scale, steps: int, figures: Figures) -> None:
+        super().__init__(out)
+        self._scale, self._steps, self._figures, self._step = scale, steps, figures, 0
+        self._on_gpu = scale.device.type == "cuda"
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        super().append_metrics(row)
+        for name in ("metrics.jsonl", "events.jsonl", "tuning.json"):
+            shutil.copy(self.path / name, self._figures.folder)
+        phase = (row["step"] - 1) // self._steps
+        if timed := self.read_metrics()[phase * self._steps :][1 : self._steps - 1]:
+            medians = {
+                key: statistics.median(one[key] for one in timed) for key in ("tokens_per_second", "mfu", "data_wait")
+            }
+            medians |= {"peak_gib": torch.cuda.max_memory_allocated() / 2**30} if self._on_gpu else {}
+            self._figures.record(f"pretrain at {self._scale.lengths[phase]}", {"bertforge": medians})
+
+    def train_step(self, *arguments: Any) -> StepResult:
+        self._step += 1
+        if self._step % self._steps:
+            return train_step(*arguments)
+        with torch.profiler.profile(
+            activities=[ProfilerActivity.CUDA if self._on_gpu else ProfilerActivity.CPU]
+        ) as profile:
+            result = train_step(*arguments)
+            self._scale.finish()
+        seq_len = self._scale.lengths[self._step // self._steps - 1]
+        self._figures.record(f"profile of a step at {seq_len}", _top_kernels(profile, self._on_gpu))
+        return result
 
 
-def pretrain(scale: Scale) -> dict[str, Any]:
+def pretrain(scale: Scale, figures: Figures) -> None:
     """On one GPU, with the share of NVIDIA's batches that each of the job script's 16 GPUs gets."""
-    real = scale.device.type == "cuda"
-    steps, batches = (6, (4096, 2048)) if real else (2, (4, 2))
-    pieces = [*SPECIAL_TOKENS.values(), *map(str, range(scale.config.vocab_size - len(SPECIAL_TOKENS)))]
-    with tempfile.TemporaryDirectory() as data:
+    steps, batches = (5, (4096, 2048)) if scale.device.type == "cuda" else (3, (2, 1))
+    config, save = scale.config, Saver.save
+
+    def save_only_the_last(saver: Saver, progress: Progress, wait: bool) -> None:
+        if wait:
+            start = time.perf_counter()
+            save(saver, progress, wait=False)
+            scale.finish()
+            stopped = time.perf_counter() - start
+            saver.join()
+            figures.record("save", {"stop_seconds": stopped, "seconds": time.perf_counter() - start})
+
+    with tempfile.TemporaryDirectory() as scratch, join_ranks(Placement(), scale.device.type) as ranks:
         for seq_len, batch in zip(scale.lengths, batches, strict=True):
-            _write_random_shards(
-                Path(data, str(seq_len)), steps * batch, seq_len, Tokenizer(assemble(wordpiece(pieces), True))
-            )
-        phases = [
+            rows = Rows.random(steps * batch, seq_len, config.vocab_size)
+            write_shards(Path(scratch, "data", str(seq_len)), rows, seq_len, config.vocab_size)
+        job = [f"data={scratch}/data", "recipe=nvidia", "kernels=triton", "tune=true", *scale.model_arguments()]
+        job += [
             f"steps={steps}",
             f"batch_size={batches[0]}",
             f"phase2.steps={steps}",
             f"phase2.batch_size={batches[1]}",
         ]
-        model = "model=large" if real else "model=tiny"
-        # The first steps only: the real warm-up is thousands of steps long.
-        recipe = ["recipe=nvidia", "optimizer.lr=1e-5", f"device={scale.device.type}", "kernels=triton"]
-        rows = run_pretrain(f"data={data}", model, *recipe, *phases)
-    return {
-        f"pretrain at {seq_len}": {
-            # Each phase's first step compiles and allocates.
-            "bertforge": {
-                key: statistics.median(row[key] for row in own[1:]) for key in ("tokens_per_second", "mfu", "data_wait")
-            }
-        }
-        for seq_len, own in zip(scale.lengths, (rows[:steps], rows[steps:]), strict=True)
-    }
+        job += ["optimizer.lr=1e-5", "phase2.lr=1e-5"]  # as in the first steps of a warm-up that is thousands long
+        folder = _RecordedRun(f"{scratch}/run", scale, steps, figures)
+        with patch.object(trainer, "train_step", folder.train_step):
+            unsaved_run(job, folder, ranks, save_only_the_last)

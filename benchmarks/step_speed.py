@@ -4,16 +4,17 @@ Both keep their weights in 16 bits, which is faster for the peer than autocast. 
 because compiling all 24 as one graph takes minutes.
 """
 
+import dataclasses
 import gc
+import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 from benchmarks.kernel_speed import compile_peer
 from benchmarks.rows import Rows, our_loss, peer_model
-from benchmarks.timing import Scale, attempt
+from benchmarks.timing import Figures, Scale, attempt
 from bertforge.kernels.interface import Kernels
 from bertforge.kernels.torch_set import TORCH
 from bertforge.kernels.triton_set import TRITON
@@ -43,22 +44,20 @@ def _peer(compiled: bool, rows: Rows, scale: Scale) -> Callable[[], None]:
     return _stepper(model, lambda: model(**inputs).loss)
 
 
-def micro_step(scale: Scale) -> dict[str, Any]:
+def micro_step(scale: Scale, figures: Figures) -> None:
+    """With the untuned kernels. The peer that must compile comes last, at both lengths."""
     rivals = {
         "bertforge": partial(_ours, TRITON),
-        "bertforge kernels=torch": partial(_ours, TORCH),
         "transformers eager": partial(_peer, False),
+        "bertforge kernels=torch": partial(_ours, TORCH),
         "transformers compiled": partial(_peer, True),
     }
-    results: dict[str, Any] = {}
-    for seq_len in scale.lengths:
+    for (name, build), seq_len in itertools.product(rivals.items(), scale.lengths):
         rows = Rows.random(scale.tokens // seq_len, seq_len, scale.config.vocab_size)
-        timings = results[f"micro-step at {seq_len}"] = {}
-        for name, build in rivals.items():
-            timing = timings[name] = attempt(partial(build, rows, scale), scale)
-            if "ms" in timing:
-                timing["tokens_per_second"] = len(rows.ids) / timing["ms"] * 1e3
-            torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
-    return results
+        timing = attempt(partial(build, rows, scale), dataclasses.replace(scale, repeats=min(scale.repeats, 3)))
+        if "ms" in timing:
+            timing["tokens_per_second"] = len(rows.ids) / timing["ms"] * 1e3
+        figures.record_rival(f"micro-step at {seq_len}", name, timing)
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()

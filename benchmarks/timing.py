@@ -4,11 +4,13 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.rows import LARGE, TOY
+from bertforge.files.outputs import write_json
 from bertforge.model.config import BertConfig
 
 
@@ -32,24 +34,45 @@ class Scale:
         tokens = 32768 if gibibytes > 70 else 16384 if gibibytes > 38 else 4096
         return cls(torch.device("cuda"), dtype, LARGE, (128, 512), tokens, 10)
 
+    def finish(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def model_arguments(self) -> list[str]:
+        return [f"model.{name}={getattr(self.config, name)}" for name in ("layers", "hidden", "heads", "intermediate")]
+
+
+class Figures:
+    """Written anew with each figure, so that those before a crash or a time-out are kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._recorded: dict[str, Any] = {}
+
+    def record(self, title: str, figure: Any) -> None:
+        self._recorded[title] = figure
+        write_json(self.folder / "figures.json", self._recorded)
+
+    def record_rival(self, title: str, name: str, timing: dict[str, Any]) -> None:
+        self.record(title, self._recorded.get(title, {}) | {name: timing})
+
 
 def measure(work: Callable[[], object], scale: Scale) -> dict[str, float]:
     """Medians after a warm-up: the time of a call, and how much of it the host needed to queue the work."""
     on_gpu = scale.device.type == "cuda"
-    finish = torch.cuda.synchronize if on_gpu else lambda: None
     for _ in range(3 if on_gpu else 1):
         work()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     queued, whole = [], []
     for _ in range(3 if on_gpu else 1):
-        finish()
+        scale.finish()
         start = time.perf_counter()
         work()
         queued.append(time.perf_counter() - start)
         for _ in range(scale.repeats - 1):
             work()
-        finish()
+        scale.finish()
         whole.append((time.perf_counter() - start) / scale.repeats)
     figures = {"ms": 1e3 * statistics.median(whole), "host_ms": 1e3 * statistics.median(queued)}
     return figures | ({"peak_gib": torch.cuda.max_memory_allocated() / 2**30} if on_gpu else {})

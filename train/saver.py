@@ -70,7 +70,7 @@ class Saver:
             self._failure = error
 
     def _start(self, target: Path, progress: Progress, prunes: bool) -> None:
-        self._join()
+        self.join()
         self._snapshot.take()
         if self._ranks.is_first:
             arguments = (target, copy.deepcopy(progress), self._learner.engine.counters(), prunes)
@@ -78,7 +78,8 @@ class Saver:
             self._writer = threading.Thread(target=self._write, args=arguments, daemon=True)
             self._writer.start()
 
-    def _join(self) -> None:
+    def join(self) -> None:
+        """Waits for the save that this rank is writing, if there is one."""
         if self._writer:
             self._writer.join()
         self.raise_failure()
@@ -94,7 +95,7 @@ class Saver:
         if self._ranks.is_first:
             checkpoints.remove_leftovers(self._folder)
         self._start(self._folder / f".step-trial{PARTIAL}", progress, prunes=False)
-        self._join()
+        self.join()
         if self._ranks.is_first:
             checkpoints.remove_leftovers(self._folder)
             held = sum(path.stat().st_size for path in self._folder.glob("step-*/*"))
@@ -109,7 +110,7 @@ class Saver:
         """Every rank must call it. With `wait`, none returns before the checkpoint is on the disk."""
         self._start(checkpoints.path_of(self._folder, progress.step), progress, not progress.health.is_suspect)
         if wait:
-            self._join()
+            self.join()
             self._ranks.wait_for_all()
         self._last_save = time.monotonic()
 
@@ -119,4 +120,4 @@ class Saver:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         """A run that ends in an error still finishes the checkpoint that it had begun."""
         if failure is not KeyboardInterrupt:
-            self._join()
+            self.join()

@@ -103,7 +103,8 @@ def run(operation: Any, args: tuple, kwargs: dict) -> Any:
     tensors = [value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)]
     any_on_device = any(map(is_on_device, tensors))
     to_device = torch.device(kwargs["device"]).type == "cuda" if kwargs.get("device") else any_on_device
-    if operation.namespace == "c10d" and not all(map(is_on_device, tensors)):
+    is_collective = operation.namespace == "c10d" and operation.overloadpacket.__name__ != "barrier"
+    if is_collective and not all(map(is_on_device, tensors)):
         raise RuntimeError(f"{operation} was given a tensor on the CPU, which NCCL refuses")
     if kwargs.get("pin_memory"):
         return pin(operation(*args, **kwargs | {"pin_memory": False}))

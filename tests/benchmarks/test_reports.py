@@ -1,11 +1,10 @@
 import json
 import re
 import sys
-from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import gpu_check, kernel_report
+from benchmarks import kernel_report
 from support.commands import REPOSITORY, execute
 
 
@@ -64,25 +63,6 @@ def test_the_report_fails_past_a_limit_of_the_step(optimizer, change, complaint)
     counts = dict.fromkeys(("lamb", "adamw", "muon"), sound) | {optimizer: sound | change}
     (problem,) = kernel_report.broken_step_limits(counts)
     assert complaint in problem
-
-
-def test_gpu_check_runs_whole_at_toy_size(tmp_path):
-    execute([sys.executable, "-m", "benchmarks.gpu_check", "--toy", f"--out={tmp_path}"], cwd=REPOSITORY)
-    results = json.loads((tmp_path / "gpu-check.json").read_text())["results"]
-    assert list(results) == list(gpu_check.SECTIONS) and " passed" in results["tests"]["summary"]
-    assert results["pretrain"]["pretrain at 32"]["bertforge"]["tokens_per_second"] > 0
-    for section in ("kernels", "micro-step", "tiles"):
-        for rivals in results[section].values():
-            # These two exist only on a GPU.
-            assert all(figures.get("ms") for name, figures in rivals.items() if name not in ("flash", "cudnn")), rivals
-    assert "transformers compiled" in "".join(ElementTree.parse(tmp_path / "gpu-check.svg").getroot().itertext())
-
-
-def test_the_ratio_is_to_the_best_peer_and_our_own_failure_is_not_hidden():
-    step = {"bertforge": {"ms": 10}, "transformers eager": {"ms": 20}, "transformers compiled": {"ms": 15}}
-    broken = {"LayerNorm": {"bertforge": {"error": "x"}, "compiled": {"ms": 1}}}
-    ratio, failure = gpu_check.summary({"micro-step": {"micro-step at 128": step}, "kernels": broken})
-    assert "1.50 times" in ratio and failure.startswith("FAILED")
 
 
 def test_the_cpu_benchmark_runs(two_lengths):

@@ -92,6 +92,13 @@ def with_faults(ranks, arguments, folder):
             jobs(ranks, [[*arguments, f"out={folder}/{name}"]])
 
 
+def with_and_without_context(ranks, arguments, folder):
+    jobs(ranks, [[*arguments, f"out={folder}/with"]])
+    own_values = partial(backend.TORCH.attend, attention=lambda qkv, *_: qkv[:, 2])
+    with patch.object(backend, "TORCH", dataclasses.replace(backend.TORCH, attend=own_values)):
+        jobs(ranks, [[*arguments, f"out={folder}/without"]])
+
+
 def dropout_seeds(ranks, arguments, folder):
     """Those of the training steps. The rehearsal before them has no weight, and is the same on every rank."""
     draws, new, plan = [], DropoutDraw.new, plan_of(arguments)

@@ -1,0 +1,40 @@
+"""Shards of made-up rows, for machines that have no corpus and cannot preprocess one."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.rows import Rows
+from bertforge.preprocessing import shards
+from bertforge.preprocessing.ragged import offsets_of, to_arrow
+from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, assemble, wordpiece
+
+
+def write_shards(folder: Path, rows: Rows, seq_len: int, vocab_size: int) -> None:
+    """With no validation rows. All tokens but the special ones are taken to be equally common."""
+    pieces = [*SPECIAL_TOKENS.values(), *map(str, range(vocab_size - len(SPECIAL_TOKENS)))]
+    tokenizer, count = Tokenizer(assemble(wordpiece(pieces), True)), len(rows.lengths)
+    offsets = offsets_of(rows.lengths)
+    masked_counts = np.diff(np.searchsorted(rows.masked, offsets))
+    columns = [
+        to_arrow(rows.ids, rows.lengths),
+        to_arrow(np.ones(len(rows.ids), bool), rows.lengths),
+        rows.b_starts,
+        to_arrow(rows.masked - np.repeat(offsets[:-1], masked_counts), masked_counts),
+        to_arrow(rows.masked_ids, masked_counts),
+        rows.labels,
+        np.arange(count),
+        np.arange(count) + rows.labels,
+    ]
+    (folder / "train").mkdir(parents=True)
+    table = pa.record_batch(columns, schema=shards.schema(tokenizer))
+    parts = (table.take(np.arange(count)[at : at + shards.BATCH_ROWS]) for at in range(0, count, shards.BATCH_ROWS))
+    batches = (dict(zip(part.column_names, part.columns, strict=True)) for part in parts)
+    entry = shards.write_shard(folder / "train/0.arrow", table.schema, batches)
+    tokenizer.save(folder / "tokenizer")
+    settings = {"seq_len": seq_len, "pairs": "nsp", "mask_rate": 0.15, "dupe_factor": 1}
+    unigram_loss = float(np.log(vocab_size - len(SPECIAL_TOKENS)))
+    shards.write_manifest(
+        folder, settings, tokenizer, {"unigram_loss": unigram_loss}, {"train": [entry], "validation": []}
+    )

@@ -1,0 +1,34 @@
+"""`pretrain`'s own code in this process, less the saves and the export, whose gigabytes would eat a short loan."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import DEFAULT, patch
+
+from benchmarks.plans import plan_of
+from bertforge.model import huggingface
+from bertforge.train import run
+from bertforge.train.ranks import Ranks
+from bertforge.train.run_folder import RunFolder
+from bertforge.train.saver import Saver
+
+_QUIET = ("log_every=1", "checkpoint.every=0", "wandb.mode=disabled")
+
+
+def _no_save(*_: object, **__: object) -> None:
+    pass
+
+
+def unsaved_run(arguments: list[str], folder: RunFolder, ranks: Ranks, save: Callable[..., None] = _no_save) -> None:
+    """`save` stands in for `Saver.save`."""
+    build_model = huggingface.build_model
+
+    def build_on_the_device(*given: Any) -> huggingface.Model:
+        with ranks.device:  # a CPU takes seconds to draw BERT-Large's weights
+            return build_model(*given)
+
+    with (
+        patch.object(huggingface, "build_model", build_on_the_device),
+        patch.multiple(Saver, try_out=DEFAULT, save=save),
+        patch.object(run, "export_checkpoint"),
+    ):
+        run.run_rank(plan_of(*arguments, *_QUIET, f"device={ranks.device.type}"), folder, ranks)
