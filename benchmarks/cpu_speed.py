@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("data", help="shards; with two lengths, the loader is timed on both")
     parser.add_argument("--only", choices=["loader", *_RUNS], action="append")
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     keep_freed_memory()
     for name in arguments.only or ["loader", *_RUNS]:
@@ -78,9 +79,15 @@ def main() -> None:
         steps, warm_up = _RUNS[name]
         job = [f"data={arguments.data}", f"model={name}", "recipe=paper", f"steps={steps}", "phase2.steps=0"]
         job += [f"batch_size={arguments.batch_size}", "device=cpu"]
-        ours = statistics.median(row["tokens_per_second"] for row in run_pretrain(*job)[warm_up:])
-        peer = statistics.median(_peer_rates(plan_of(*job))[warm_up:])
-        print(f"model={name}: {ours:,.0f} tokens/s, transformers {peer:,.0f}: {ours / peer:.2f} times", flush=True)
+        rounds = []
+        for _ in range(arguments.rounds):  # in turns, as a machine's speed drifts
+            ours = statistics.median(row["tokens_per_second"] for row in run_pretrain(*job)[warm_up:])
+            peer = statistics.median(_peer_rates(plan_of(*job))[warm_up:])
+            rounds.append((ours / peer, ours, peer))
+        ratio, ours, peer = statistics.median_low(rounds)
+        ratios = ", ".join(f"{one[0]:.2f}" for one in rounds)
+        rates = f"{ours:,.0f} tokens/s, transformers {peer:,.0f}"
+        print(f"model={name}: {rates}: {ratio:.2f} times, the median of {ratios}", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from benchmarks.commands import run_pretrain
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="shards")
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     job = [f"data={arguments.data}", "model=small", "recipe=paper", "steps=20", "phase2.steps=0", "device=cpu"]

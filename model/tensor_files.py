@@ -5,6 +5,7 @@ The library wants whole tensors and gives no checksum, so a save would copy its 
 
 import json
 import math
+import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,4 +48,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor | InParts]) -> int:
         for block in blocks:
             file.write(block)
             checksum = zlib.crc32(block, checksum)
+        # Out of the page cache, where every save would take new gigabytes and push the shards out.
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return checksum

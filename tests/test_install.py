@@ -52,14 +52,15 @@ def test_an_installed_copy_runs_the_main_job(install, source, corpus, tmp_path):
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/bertforge"
     install(python, source, tmp_path)
 
+    tuned = ["device=cpu", "kernels=triton", "tune=true", "optimizer=lamb"]
     for arguments in (
         ["vocab", f"input={corpus}", "out=vocab", "size=500"],
         ["preprocess", f"input={corpus}", "out=shards", "tokenizer=vocab", "seq_len=32", "dupe_factor=2", "workers=2"],
-        ["pretrain", "data=shards", "out=run", "model=tiny", "steps=3", "batch_size=8", "nproc=2", "device=cpu"],
+        ["pretrain", "data=shards", "out=run", "model=tiny", "steps=3", "batch_size=8", "nproc=2", *tuned],
         ["fill-mask", "init=run", "text=a [MASK]", "kernels=triton"],
     ):
-        execute([command, *arguments], cwd=tmp_path)
-    assert read_metrics(tmp_path / "run")[-1]["step"] == 3
+        execute([command, *arguments], cwd=tmp_path, XDG_CACHE_HOME=tmp_path)
+    assert read_metrics(tmp_path / "run")[-1]["step"] == 3 and (tmp_path / "run/tuning.json").exists()
 
     script = "from bertforge.kernels import backend; print(backend.__file__)"
     assert execute([python, "-c", script], cwd=tmp_path).stdout.startswith(str(tmp_path / "venv"))

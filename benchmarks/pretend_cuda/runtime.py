@@ -96,6 +96,6 @@ def pretend() -> Iterator[None]:
             torch.autograd.set_multithreading_enabled(False),
             DeviceMode(),
         ):
-            stack.enter_context(change)  # type: ignore[arg-type]
+            stack.enter_context(change)
         torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would copy to the device unseen by the mode
         yield

@@ -67,4 +67,4 @@ def test_the_report_fails_past_a_limit_of_the_step(optimizer, change, complaint)
 
 def test_the_cpu_benchmark_runs(two_lengths):
     command = [sys.executable, "-m", "benchmarks.cpu_speed", two_lengths / "96", "--only=tiny", "--batch-size=2"]
-    assert "tokens/s, transformers" in execute(command, cwd=REPOSITORY).stdout
+    assert "tokens/s, transformers" in execute([*command, "--rounds=1"], cwd=REPOSITORY).stdout
