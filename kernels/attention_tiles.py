@@ -24,11 +24,12 @@ class TileSet(NamedTuple):
     backward_queries: Tiles
     backward_keys: Tiles
     backward_whole: Tiles | None = None  # replaces those two when no sequence is longer than its keys
+    stores_masks: bool = False  # as bits, rather than drawing them again. Needs 64 keys in every tile
 
     def __str__(self) -> str:
         if self.backward_whole:
             return f"{self.forward}, whole {self.backward_whole}"
-        return f"{self.forward}, {self.backward_queries}, {self.backward_keys}"
+        return f"{self.forward}, {self.backward_queries}, {self.backward_keys}" + ", masks" * self.stores_masks
 
 
 _HOPPER = TileSet(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3))
@@ -59,7 +60,8 @@ def alternatives(head_dim: int, element_bytes: int, seq_len: int) -> tuple[list[
         return forwards, backwards
     if is_short:
         backwards += [untuned._replace(backward_whole=Tiles(queries, _WHOLE_KEYS, 8, 3)) for queries in (32, 16)]
-    else:
+    backwards.append(_HOPPER._replace(stores_masks=True))
+    if not is_short:
         backwards.append(untuned._replace(backward_queries=Tiles(128, 64, 8, 3), backward_keys=Tiles(32, 128, 8, 3)))
     backwards.append(_SAFE if untuned == _HOPPER else _HOPPER)
     return [*forwards, Tiles(64, 64, 4, 3)], backwards

@@ -3,6 +3,8 @@
 The backward pass is two kernels, one for dQ and one for dK and dV. Each recomputes the scores, which costs two more
 matrix products than a single kernel would, but needs no atomics: every address has one writer, and results repeat.
 Where one program can hold all the keys of a sequence, a single kernel needs none either.
+
+Each loop is known to run at least once. Unless it is told so, ptxas may serialize the loop's tensor-core instructions.
 """
 
 from __future__ import annotations
@@ -16,11 +18,11 @@ from torch import Tensor
 
 from bertforge.kernels.attention_tiles import Tiles, TileSet, choose_tiles
 from bertforge.kernels.dropout import DropoutDraw
-from bertforge.kernels.dropout_triton import keep_scores
+from bertforge.kernels.dropout_triton import keep_scores, load_keep, store_keep
 from bertforge.kernels.sequences import Sequences
 
 _LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in base 2, as the hardware's exponential is
-_VARYING = ["tokens", "tiles", "seed", "threshold"]
+_VARYING = ["tokens", "tiles", "mask_tiles", "seed", "threshold"]
 
 
 @triton.jit
@@ -49,6 +51,17 @@ def _tile(
 
 
 @triton.jit
+def _stored_mask(
+    Masks: tl.tensor, mask_tiles: tl.tensor, tiles: tl.tensor, first_query: tl.tensor, first_key: tl.tensor,
+    HEADS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """(first word, stride) of a tile in Masks, which is [sequences, heads, 4 * mask_tiles, mask_tiles, 32]."""
+    square = (tl.program_id(0) // HEADS // tiles * HEADS + tl.program_id(0) % HEADS).to(tl.int64)
+    stride = mask_tiles * 32
+    return Masks + square * (4 * mask_tiles * stride) + (first_query // 16 * stride + first_key // 64 * 32), stride
+
+
+@triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, sum: tl.tensor = None) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, sum, input_precision="ieee")  # or fp32 would be rounded to TF32
 
@@ -65,7 +78,7 @@ def _store_column_sums(
 
 @triton.jit(do_not_specialize=_VARYING)
 def _forward(
-    QKV: tl.tensor, Out: tl.tensor, LogSums: tl.tensor, Offsets: tl.tensor,
+    QKV: tl.tensor, Out: tl.tensor, LogSums: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -81,6 +94,7 @@ def _forward(
     peak = tl.full([QUERIES], float("-inf"), tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     out = tl.zeros([QUERIES, WIDTH], tl.float32)
+    tl.assume(length > 0)
     for first_key in range(0, length, KEYS):
         keys = first_key + tl.arange(0, KEYS)
         key_at, key_inside = _tile(keys, length, 3 * HIDDEN, DIM, WIDTH)
@@ -95,6 +109,10 @@ def _forward(
         if DROPOUT:
             keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=False)
             weights = tl.where(keep, weights, 0.0)
+            if Masks is not None:
+                Words, stride = _stored_mask(Masks, mask_tiles, tiles, first_query, first_key, HIDDEN // DIM)
+                # Not `keep`, which the compiler would draw a second time. A weight of zero has no gradient either way.
+                store_keep(Words, stride, weights > 0)
         out = _dot(weights, v, out * shrink[:, None])
 
     at, inside = _tile(queries, length, HIDDEN, DIM, WIDTH)
@@ -105,7 +123,7 @@ def _forward(
 @triton.jit(do_not_specialize=_VARYING)
 def _backward_queries(
     QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor,
-    BiasSums: tl.tensor, Offsets: tl.tensor,
+    BiasSums: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -129,6 +147,7 @@ def _backward_queries(
     q = tl.load(QKV + qkv_start + at, inside, 0.0)
 
     d_q = tl.zeros([QUERIES, WIDTH], tl.float32)
+    tl.assume(length > 0)
     for first_key in range(0, length, KEYS):
         keys = first_key + tl.arange(0, KEYS)
         key_at, key_inside = _tile(keys, length, 3 * HIDDEN, DIM, WIDTH)
@@ -139,7 +158,11 @@ def _backward_queries(
         weights = tl.where(keys[None, :] < length, weights, 0.0)
         d_weights = _dot(d_out, tl.trans(v))
         if DROPOUT:
-            keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=False)
+            if Masks is None:
+                keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=False)
+            else:
+                Words, stride = _stored_mask(Masks, mask_tiles, tiles, first_query, first_key, HIDDEN // DIM)
+                keep = load_keep(Words, stride, QUERIES, BY_KEY=False)
             d_weights = tl.where(keep, d_weights, 0.0)
         d_q = _dot(weights * (d_weights - delta[:, None]), k, d_q)
     d_q *= SCALE * keep_scale
@@ -151,7 +174,7 @@ def _backward_queries(
 @triton.jit(do_not_specialize=_VARYING)
 def _backward_keys(
     QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor,
-    BiasSums: tl.tensor, Offsets: tl.tensor,
+    BiasSums: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -169,7 +192,7 @@ def _backward_keys(
 
     d_k = tl.zeros([KEYS, WIDTH], tl.float32)
     d_v = tl.zeros([KEYS, WIDTH], tl.float32)
-    tl.assume(length > 0)  # or ptxas makes each of the loop's tensor-core instructions wait for the one before
+    tl.assume(length > 0)
     for first_query in range(0, length, QUERIES):
         # Queries past the end load as zeros, and so add nothing. Keys past the end are never stored.
         queries = first_query + tl.arange(0, QUERIES)
@@ -183,7 +206,11 @@ def _backward_keys(
         weights = tl.exp2(_dot(k, tl.trans(q)) * (SCALE * _LOG2_E) - log_sum[None, :])
         kept = weights
         if DROPOUT:
-            keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=True)
+            if Masks is None:
+                keep = keep_scores(seed, threshold, head, first, first_query, first_key, QUERIES, KEYS, BY_KEY=True)
+            else:
+                Words, stride = _stored_mask(Masks, mask_tiles, tiles, first_query, first_key, HIDDEN // DIM)
+                keep = load_keep(Words, stride, QUERIES, BY_KEY=True)
             kept = tl.where(keep, weights, 0.0)
         d_v = _dot(kept, d_out, d_v)
         d_k = _dot(kept * _dot(v, tl.trans(d_out)) - weights * delta[None, :], q, d_k)
@@ -197,7 +224,7 @@ def _backward_keys(
 @triton.jit(do_not_specialize=_VARYING)
 def _backward_whole(
     QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor,
-    BiasSums: tl.tensor, Offsets: tl.tensor,
+    BiasSums: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -249,14 +276,16 @@ def _backward_whole(
 
 
 def _launch(
-    kernel: Any, tiles: Tiles, rows: int, *tensors: Tensor | None, sequences: Sequences, draw: DropoutDraw
-) -> None:
+    kernel: Any, tiles: Tiles, rows: int, *tensors: Tensor | None,
+    sequences: Sequences, draw: DropoutDraw, masks: Tensor | None,
+) -> None:  # fmt: skip
     """A program for each head and each `rows` rows of each sequence. The first tensor is qkv."""
     tokens, _, heads, dim = cast(Tensor, tensors[0]).shape
     per_sequence = -(-sequences.longest // rows)
     if tokens:
         kernel[(len(sequences) * per_sequence * heads,)](
-            *tensors, sequences.offsets, tokens, per_sequence, draw.seed, draw.threshold, draw.scale,
+            *tensors, sequences.offsets, masks, 0 if masks is None else masks.shape[3],
+            tokens, per_sequence, draw.seed, draw.threshold, draw.scale,
             HIDDEN=heads * dim, DIM=dim, WIDTH=max(16, 1 << (dim - 1).bit_length()), SCALE=dim**-0.5,
             DROPOUT=draw.threshold > 0, QUERIES=tiles.queries, KEYS=tiles.keys,
             num_warps=tiles.warps, num_stages=tiles.stages,
@@ -271,15 +300,22 @@ class _Attention(torch.autograd.Function):
         tokens, _, heads, dim = qkv.shape
         out = qkv.new_empty(tokens, heads, dim)
         log_sums = qkv.new_empty(heads, tokens, dtype=torch.float32)
+        masks = None
+        if tiles.stores_masks and draw.threshold:
+            # Whole tiles of the forward pass, so that no access needs a bound.
+            assert all(one.keys == 64 and one.queries <= tiles.forward.queries for one in tiles[:3])
+            mask_tiles = -(-sequences.longest // tiles.forward.queries) * tiles.forward.queries // 64
+            masks = qkv.new_empty(len(sequences), heads, 4 * mask_tiles, mask_tiles, 32, dtype=torch.int32)
         ctx.tiles, ctx.shared = tiles, {"sequences": sequences, "draw": draw}
-        _launch(_forward, tiles.forward, tiles.forward.queries, qkv, out, log_sums, **ctx.shared)
-        ctx.save_for_backward(qkv, out, log_sums)
+        _launch(_forward, tiles.forward, tiles.forward.queries, qkv, out, log_sums, **ctx.shared, masks=masks)
+        ctx.save_for_backward(qkv, out, log_sums, masks)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, out, log_sums = ctx.saved_tensors
-        _, by_query, by_key, whole = ctx.tiles
+        qkv, out, log_sums, masks = ctx.saved_tensors
+        by_query, by_key, whole = ctx.tiles.backward_queries, ctx.tiles.backward_keys, ctx.tiles.backward_whole
+        shared = ctx.shared | {"masks": masks}
         sequences, hidden = ctx.shared["sequences"], qkv.shape[2] * qkv.shape[3]
         is_whole = whole is not None and sequences.longest <= whole.keys
         d_out, d_qkv = d_out.contiguous(), torch.empty_like(qkv)
@@ -287,11 +323,11 @@ class _Attention(torch.autograd.Function):
         tiles = len(sequences) * (1 if is_whole else -(-sequences.longest // min(by_query.queries, by_key.keys)))
         sums = qkv.new_zeros(tiles, 3 * hidden, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         if is_whole:
-            _launch(_backward_whole, whole, whole.keys, qkv, out, d_out, d_qkv, log_sums, sums, **ctx.shared)
+            _launch(_backward_whole, whole, whole.keys, qkv, out, d_out, d_qkv, log_sums, sums, **shared)
         else:
             statistics = (log_sums, torch.empty_like(log_sums), sums)
-            _launch(_backward_queries, by_query, by_query.queries, qkv, out, d_out, d_qkv, *statistics, **ctx.shared)
-            _launch(_backward_keys, by_key, by_key.keys, qkv, d_out, d_qkv, *statistics, **ctx.shared)
+            _launch(_backward_queries, by_query, by_query.queries, qkv, out, d_out, d_qkv, *statistics, **shared)
+            _launch(_backward_keys, by_key, by_key.keys, qkv, d_out, d_qkv, *statistics, **shared)
         return d_qkv, None if sums is None else sums.sum(0).to(qkv.dtype), None, None, None
 
 

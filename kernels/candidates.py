@@ -32,9 +32,8 @@ def _triton_variants(work: Workload, seq_len: int) -> Candidates:
     from bertforge.kernels import attention_tiles, triton_set
 
     forwards, backwards = attention_tiles.alternatives(work.hidden // work.heads, work.dtype.itemsize, seq_len)
-    tile_sets = [
-        backward._replace(forward=forward) for forward, backward in itertools.product(forwards, backwards)
-    ]  # which compiles each kernel once, whatever it is paired with
+    # Each kernel is compiled once, whatever it is paired with.
+    tile_sets = [backward._replace(forward=forward) for forward, backward in itertools.product(forwards, backwards)]
     return {
         "attend": [Candidate(f"triton {tiles}", partial(triton_set.attend, tiles=tiles)) for tiles in tile_sets[1:]],
         "project_add_norm": [

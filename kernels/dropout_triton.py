@@ -51,3 +51,37 @@ def keep_scores(
         bits = tl.reshape(_draw_four(seed, queries[:, None], keys[None, :]), [QUERIES // 16, 8, KEYS // 16, 8, 2, 2])
         bits = tl.reshape(tl.permute(bits, (0, 4, 1, 2, 5, 3)), [QUERIES, KEYS])
     return bits >= threshold.to(tl.uint32) << 16
+
+
+@triton.jit
+def _bits_of_a_word() -> tl.tensor:
+    """[2, 8, 2]: the bit of (query // 8 % 2, key // 8, key % 2). One thread holds these 32 of a tile of 64 keys."""
+    places = tl.arange(0, 2)[:, None, None] * 16 + tl.arange(0, 8)[None, :, None] * 2 + tl.arange(0, 2)[None, None, :]
+    return tl.full([2, 8, 2], 1, tl.int32) << places
+
+
+@triton.jit
+def _word_offsets(stride: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    """[query // 16, query % 8, key % 8 // 2]"""
+    within = tl.arange(0, 8)[None, :, None] * 4 + tl.arange(0, 4)[None, None, :]
+    return tl.arange(0, QUERIES // 16)[:, None, None] * stride + within
+
+
+@triton.jit
+def store_keep(Words: tl.tensor, stride: tl.tensor, keep: tl.tensor) -> None:
+    """A [queries, 64] mask as bits, 32 words for each 16 queries and `stride` apart."""
+    QUERIES: tl.constexpr = keep.shape[0]
+    bits = tl.where(tl.reshape(keep, [QUERIES // 16, 2, 8, 8, 4, 2]), _bits_of_a_word()[None, :, None, :, None, :], 0)
+    tl.store(Words + _word_offsets(stride, QUERIES), tl.sum(tl.sum(tl.sum(bits, 5), 3), 1))
+
+
+@triton.jit
+def load_keep(Words: tl.tensor, stride: tl.tensor, QUERIES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
+    """What `store_keep` was given, or its transpose if BY_KEY."""
+    words = tl.load(Words + _word_offsets(stride, QUERIES))
+    bits = words[:, None, :, None, :, None] & _bits_of_a_word()[None, :, None, :, None, :]
+    if BY_KEY:
+        bits = tl.reshape(tl.permute(bits, (3, 4, 5, 0, 1, 2)), [64, QUERIES])
+    else:
+        bits = tl.reshape(bits, [QUERIES, 64])
+    return bits != 0

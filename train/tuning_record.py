@@ -70,7 +70,7 @@ class Tuning:
             for trial in trials:
                 outcome = trial.problem or f"{trial.ms:9.2f} ms for {trial.tokens:,} tokens"
                 mark = "*" if trial.name == chosen[operation] else " "
-                lines.append(f"{OPERATIONS.get(operation, operation):<19}{mark} {trial.name:<42}{outcome}")
+                lines.append(f"{OPERATIONS.get(operation, operation):<19}{mark} {trial.name:<48}{outcome}")
         return lines
 
 

@@ -61,6 +61,14 @@ def test_forward_and_backward_draw_the_same_mask_under_any_tiles(tiles, device):
     check(partial(attention_triton.attention, tiles=tiles), [130, 33], 0.3, torch.float16, device)
 
 
+@pytest.mark.parametrize(("forward_queries", "dtype"), [(128, torch.float32), (64, torch.bfloat16)], ids=str)
+def test_masks_stored_as_bits_are_the_ones_that_were_drawn(forward_queries, dtype, device):
+    tiles = attention_tiles._HOPPER._replace(
+        forward=attention_tiles.Tiles(forward_queries, 64, 4, 2), stores_masks=True
+    )
+    check(partial(attention_triton.attention, tiles=tiles), [130, 0, 1, 64, 191], 0.3, dtype, device, dim=32)
+
+
 WHOLE = attention_tiles._SAFE._replace(backward_whole=attention_tiles.Tiles(32, 128, 8, 3))
 
 

@@ -70,7 +70,7 @@ def test_a_run_tunes_itself_by_default_and_only_the_kernel_that_needs_a_real_gpu
     folder, outcomes = one_rank
     (tuning,) = json.loads((folder / "tuned/tuning.json").read_text())["tunings"]
     assert [one["name"] for trials in tuning["trials"].values() for one in trials if one["problem"]] == ["torch flash"]
-    assert len(tuning["trials"]["attend"]) == 10 and waits_only_for_the_update(outcomes["tuned"])
+    assert len(tuning["trials"]["attend"]) == 12 and waits_only_for_the_update(outcomes["tuned"])
 
 
 def test_fine_tuning_waits_once_a_step(one_rank):
