@@ -4,7 +4,8 @@ The backward pass is two kernels, one for dQ and one for dK and dV. Each recompu
 matrix products than a single kernel would, but needs no atomics: every address has one writer, and results repeat.
 Where one program can hold all the keys of a sequence, a single kernel needs none either.
 
-Each loop is known to run at least once. Unless it is told so, ptxas may serialize the loop's tensor-core instructions.
+`tl.assume` says that a loop runs at least once, in the loops whose tensor-core instructions ptxas would otherwise
+serialize. In the plain forward loop it would cause a spill on the A100.
 """
 
 from __future__ import annotations
@@ -94,7 +95,8 @@ def _forward(
     peak = tl.full([QUERIES], float("-inf"), tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     out = tl.zeros([QUERIES, WIDTH], tl.float32)
-    tl.assume(length > 0)
+    if Masks is not None:
+        tl.assume(length > 0)
     for first_key in range(0, length, KEYS):
         keys = first_key + tl.arange(0, KEYS)
         key_at, key_inside = _tile(keys, length, 3 * HIDDEN, DIM, WIDTH)
@@ -147,7 +149,8 @@ def _backward_queries(
     q = tl.load(QKV + qkv_start + at, inside, 0.0)
 
     d_q = tl.zeros([QUERIES, WIDTH], tl.float32)
-    tl.assume(length > 0)
+    if Masks is not None:
+        tl.assume(length > 0)
     for first_key in range(0, length, KEYS):
         keys = first_key + tl.arange(0, KEYS)
         key_at, key_inside = _tile(keys, length, 3 * HIDDEN, DIM, WIDTH)
