@@ -118,7 +118,7 @@ class Engine:
         deepspeed = import_deepspeed(ranks.device)
         if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError(f"precision=fp16 cannot run on this {ranks.device.type}. Use precision=fp32.")
-        self._ranks, self._module, self.kernels = ranks, model, model.kernels
+        self._ranks, self._module = ranks, model
         self.tensors = [
             one for one in published_tensors(model.config) if model.get_parameter(one.parameter).requires_grad
         ]
@@ -132,7 +132,7 @@ class Engine:
         self._scaler = self._zero.optimizer.loss_scaler if dtype == torch.float16 else None
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the training loop reports a run that overflows for good
-        self.layout = locate_pieces(self._zero, self.tensors)
+        self.layout = locate_pieces(self._zero, self.tensors, ranks)
         self._flat = FlatStep(take_flat_groups(self._zero), self._optimizer, ranks, clip_norm) if is_flat else None
         self.model: torch.nn.Module = model if is_flat else self._zero
         self.updates = 0
@@ -146,8 +146,11 @@ class Engine:
         elif isinstance(self._optimizer, PartitionedMuon):
             self._optimizer.bind(self.layout, self.tensors, dtype if dtype == torch.bfloat16 else torch.float32)
 
+    @property
+    def kernels(self) -> Kernels:
+        return self._module.kernels
+
     def use(self, kernels: Kernels) -> None:
-        self.kernels = kernels
         use_kernels(self._module, kernels)
 
     def accumulate(self, loss: Tensor, is_last: bool) -> None:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bertforge.model.published import PublishedTensor
+from bertforge.train.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,11 @@ def _own_pieces(engine: Any, tensors: list[PublishedTensor], flats: list[Tensor]
     return pieces
 
 
-def locate_pieces(engine: Any, tensors: list[PublishedTensor]) -> Layout:
+def locate_pieces(engine: Any, tensors: list[PublishedTensor], ranks: Ranks) -> Layout:
     """Every rank must call it."""
     flats = _partitions(engine)
     own = _own_pieces(engine, tensors, flats)
-    of_all_ranks: list[list[Piece]] = [[]] * dist.get_world_size()
-    dist.all_gather_object(of_all_ranks, own)
+    of_all_ranks: list[list[Piece]] = ranks.from_all(own)
     by_tensor: list[list[Piece]] = [[] for _ in tensors]
     for piece in sorted((piece for pieces in of_all_ranks for piece in pieces), key=lambda one: one.in_tensor.start):
         by_tensor[piece.index].append(piece)
