@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support.forking import Forked
+
 REPOSITORY = Path(__file__).parents[2]
 BERTFORGE = [sys.executable, "-m", "bertforge.cli"]
 
@@ -18,16 +20,24 @@ def environment(**changes):
     return {name: str(value) for name, value in variables.items() if value is not None}
 
 
-def execute(command, expect=0, cwd=None, **variables):
-    result = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, cwd=cwd, env=environment(**variables), timeout=900
-    )
-    assert result.returncode == expect, result.stdout[-3000:] + result.stderr[-6000:]
-    return result
+def launch(command, env, cwd=None):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=env, cwd=cwd, start_new_session=True, **pipes)
 
 
-def bertforge(*arguments, **options):
-    return execute([*BERTFORGE, *arguments], **options)
+def execute(command, expect=0, cwd=None, start=launch, **variables):
+    process = start(list(map(str, command)), environment(**variables), cwd)
+    try:
+        stdout, stderr = process.communicate(timeout=900)
+    finally:
+        process.kill()
+    assert process.returncode == expect, stdout[-3000:] + stderr[-6000:]
+    return subprocess.CompletedProcess(command, expect, stdout, stderr)
+
+
+def bertforge(*arguments, start=Forked, **options):
+    """Forked, unless `start=launch` asks for a fresh interpreter."""
+    return execute([*BERTFORGE, *arguments], start=start, **options)
 
 
 def error_of(*arguments, **options):

@@ -37,6 +37,8 @@ from bertforge.train.run_folder import RunFolder
 from bertforge.train.saver import Saver
 from bertforge.train.snapshot import Snapshot
 from bertforge.train.steps import train_step
+from support.commands import execute
+from support.forking import Forked
 
 
 def plan_of(arguments):
@@ -168,16 +170,16 @@ def slow_disk(ranks, arguments, plain):
         jobs(ranks, [plain])
 
 
-def hanging(ranks, arguments):
-    """Rank 1 never gets its third step's rows."""
+def late_third_batch(ranks, arguments, seconds):
+    """The last rank waits so long for its third step's rows."""
     shares = Phase.shares
 
-    def stuck(*arguments):
+    def late(*arguments):
         for step, share in enumerate(shares(*arguments), 1):
-            time.sleep(600 * (ranks.rank == 1 and step == 3))
+            time.sleep(seconds * (ranks.rank == ranks.size - 1 and step == 3))
             yield share
 
-    Phase.shares = stuck
+    Phase.shares = late
     jobs(ranks, [arguments])
 
 
@@ -225,10 +227,8 @@ def infinite_gradient(ranks, arguments, out):
 
 
 def on_ranks(count, function, *arguments, **variables):
-    from support.commands import execute
-
     command = [sys.executable, __file__, count, function.__name__, json.dumps(arguments, default=str)]
-    return execute(command, **variables)
+    return execute(command, start=Forked, **variables)
 
 
 def main():
@@ -238,7 +238,7 @@ def main():
             collect_garbage_less_often()
             globals()[name](ranks, *json.loads(arguments))
     else:
-        run_local_ranks([sys.executable, *sys.argv], int(count))
+        run_local_ranks([sys.executable, __file__, *sys.argv[1:]], int(count))
     return 0
 
 

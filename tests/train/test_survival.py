@@ -1,6 +1,5 @@
 """Real processes that are killed, signalled, frozen and starved of disk or memory."""
 
-import json
 import os
 import random
 import signal
@@ -12,7 +11,8 @@ import psutil
 import pytest
 
 from support import ranks
-from support.commands import BERTFORGE, bertforge, contents, environment, error_of, execute, read_metrics
+from support.commands import BERTFORGE, bertforge, contents, environment, error_of, execute, launch, read_metrics
+from support.forking import Forked
 
 ENDLESS = "steps=1000000"
 
@@ -24,7 +24,7 @@ class Running:
     def wait_until(self, condition):
         deadline = time.monotonic() + 180
         while not condition():
-            assert self.process.poll() is None, self.process.stderr.read()
+            assert self.process.poll() is None, self.process.communicate(timeout=10)[1]
             assert time.monotonic() < deadline
             time.sleep(0.002)
 
@@ -33,10 +33,10 @@ class Running:
         return path.read_text().count('"loss"') if path.exists() else 0
 
     def children(self):
-        return sorted(psutil.Process(self.process.pid).children(), key=psutil.Process.create_time)
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: (child.create_time(), child.pid))
 
     def rank(self, number):
-        return next(child for child in self.children() if child.environ()["RANK"] == str(number))
+        return self.children()[number]
 
     def ending(self):
         """(exit code, standard error). Returns only once every process that holds the pipe is gone."""
@@ -46,14 +46,13 @@ class Running:
 
 
 @contextmanager
-def running(out, *arguments):
-    command = [*BERTFORGE, "pretrain", *arguments, f"out={out}"]
-    options = {"env": environment(), "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield Running(process, out)
-        finally:
-            process.kill()
+def running(out, *arguments, start=Forked):
+    process = start([*BERTFORGE, "pretrain", *arguments, f"out={out}"], environment())
+    try:
+        yield Running(process, out)
+    finally:
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +80,8 @@ def test_kills_end_in_the_bits_of_an_unbroken_run(kills, job, two_lengths, tmp_p
     for attempt in range(kills):
         with running(out, *job, "checkpoint.every=2", "validation.every=25") as run:
             if attempt % 4 == 3:
-                time.sleep(rng.uniform(0.1, 3))  # somewhere in start-up
+                run.wait_until(run.children)
+                time.sleep(rng.uniform(0, 0.3))  # somewhere in start-up
             else:
                 target = run.steps_logged() + rng.randint(1, 4)
                 run.wait_until(lambda run=run, target=target: run.steps_logged() >= target)
@@ -114,7 +114,7 @@ def test_a_signal_makes_all_ranks_save_the_same_step(name, target, code, job, tm
 
 @pytest.mark.parametrize(("name", "steps"), [("TERM", 0), ("USR1", 1)])
 def test_a_signal_during_start_up_is_not_lost_and_not_fatal(name, steps, job, tmp_path):
-    with running(tmp_path, *job, ENDLESS) as run:
+    with running(tmp_path, *job, ENDLESS, start=launch) as run:  # the signal must come during the imports
         run.wait_until(run.children)
         run.process.send_signal(signal.Signals[f"SIG{name}"])
         assert run.ending()[0] == 75 and run.steps_logged() == steps
@@ -131,10 +131,10 @@ def test_signals_during_the_last_save_and_the_export_lose_nothing(job, tmp_path)
 
 @pytest.mark.parametrize(
     ("fate", "message"),
-    [(signal.SIGKILL, "rank 1 was ended by SIGKILL"), (signal.SIGSTOP, "no progress for 8 s: rank 1 on")],
+    [(signal.SIGKILL, "rank 1 was ended by SIGKILL"), (signal.SIGSTOP, "no progress for 4 s: rank 1 on")],
 )
 def test_a_rank_that_dies_or_freezes_ends_the_job_and_is_named(fate, message, job, tmp_path):
-    with running(tmp_path, *job, ENDLESS, "hang_seconds=8") as run:
+    with running(tmp_path, *job, ENDLESS, "hang_seconds=4") as run:
         run.wait_until(run.steps_logged)
         run.rank(1).send_signal(fate)
         code, stderr = run.ending()
@@ -142,8 +142,9 @@ def test_a_rank_that_dies_or_freezes_ends_the_job_and_is_named(fate, message, jo
 
 
 def test_a_rank_that_hangs_while_its_process_lives_is_named(job, tmp_path):
-    arguments = json.dumps([[*job, "hang_seconds=5", f"out={tmp_path}"]])
-    stderr = execute([BERTFORGE[0], ranks.__file__, 2, "hanging", arguments], expect=76).stderr
+    stderr = ranks.on_ranks(
+        2, ranks.late_third_batch, [*job, "hang_seconds=4", f"out={tmp_path}"], 600, expect=76
+    ).stderr
     assert "rank 1 on" in stderr and "hangs, and the others wait for it" in stderr
 
 
