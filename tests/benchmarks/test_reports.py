@@ -65,6 +65,9 @@ def test_the_report_fails_past_a_limit_of_the_step(optimizer, change, complaint)
     assert complaint in problem
 
 
-def test_the_cpu_benchmark_runs(two_lengths):
+def test_the_cpu_benchmark_gives_the_ratio_of_the_two_rates_that_it_prints(two_lengths):
     command = [sys.executable, "-m", "benchmarks.cpu_speed", two_lengths / "96", "--only=tiny", "--batch-size=2"]
-    assert "tokens/s, transformers" in execute([*command, "--rounds=1"], cwd=REPOSITORY).stdout
+    printed = execute([*command, "--rounds=1"], cwd=REPOSITORY).stdout.replace(",", "")
+    found = re.fullmatch(r"model=tiny: (\d+) tokens/s transformers (\d+): ([\d.]+) times the median of \3\n", printed)
+    ours, peer, ratio = map(float, found.groups())
+    assert ours > 0 and peer > 0 and ratio == pytest.approx(ours / peer, abs=0.02)

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import sys
 
@@ -9,7 +10,7 @@ from bertforge.cli.commands import COMMANDS
 from bertforge.cli.config import compose_settings
 from bertforge.files import keys
 from bertforge.files.errors import UserError
-from support.commands import bertforge, error_of, execute
+from support.commands import bertforge, error_of, execute, launch
 
 
 def settings_of(command, *words):
@@ -87,10 +88,21 @@ def test_help_lists_every_key_and_cfg_prints_the_config(command):
     assert set(yaml.safe_load(bertforge(command, "--cfg", "job").stdout)) == set(vars(COMMANDS[command].settings()))
 
 
+def test_help_and_cfg_show_the_values_that_the_command_line_leads_to():
+    words = ["pretrain", "model=large", "phase2.steps=7"]
+    shown = dict(re.findall(r"(?m)^  (\S+?=\S*) +(.*)", bertforge(*words, "--help").stdout))
+    assert {"model.layers=24", "phase2.steps=7", "optimizer.lr=0.006"} <= set(shown)
+    assert shown["data="].startswith("required: ") and shown["zero=1"].endswith("(1 | 2 | 3)")
+    config = yaml.safe_load(bertforge(*words, "--cfg", "job").stdout)
+    assert (config["model"]["layers"], config["phase2"]["steps"], config["optimizer"]["lr"]) == (24, 7, 0.006)
+
+
 def test_a_mistake_is_one_line_and_an_exit_code(tmp_path):
     assert "Did you mean pretrain?" in error_of("pretain")
     assert "data has no value" in error_of("pretrain", "out=run", cwd=tmp_path)
-    assert "could not be fetched" in error_of("fill-mask", "init=no-such-folder", "text=[MASK]", "offline=true")
+    # This model is on the Hub but not in the cache, so only offline=true keeps it from being fetched.
+    job = ["fill-mask", "init=google-bert/bert-base-uncased", "text=[MASK]", "offline=true"]
+    assert "could not be fetched" in error_of(*job, cwd=tmp_path, start=launch, HF_HUB_CACHE=tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -108,4 +120,5 @@ def test_a_mistake_is_one_line_and_an_exit_code(tmp_path):
 )
 def test_imports_run_one_way(module, forbidden):
     loaded = execute([sys.executable, "-c", f"import sys, bertforge.{module}; print(*sys.modules)"]).stdout.split()
-    assert not set(forbidden.split()) & set(loaded)
+    assert all(map(importlib.util.find_spec, forbidden.split())), "a name that does not exist is never loaded"
+    assert f"bertforge.{module}" in loaded and not set(forbidden.split()) & set(loaded)

@@ -4,8 +4,9 @@ from bertforge.files import outputs
 
 
 def test_a_folder_appears_whole_or_not_at_all(tmp_path):
-    with pytest.raises(ZeroDivisionError), outputs.new_folder(tmp_path / "out") as temporary:
-        (temporary / "half").write_text(str(1 / 0))
+    with pytest.raises(KeyboardInterrupt), outputs.new_folder(tmp_path / "out") as temporary:
+        (temporary / "half").write_text("written before the interruption")
+        raise KeyboardInterrupt
     assert not list(tmp_path.iterdir())
     with outputs.new_folder(tmp_path / "out") as temporary:
         (temporary / "whole").touch()

@@ -6,6 +6,9 @@ import re
 import pytest
 import rjieba
 
+from bertforge.preprocessing.corpus import find_corpus
+from bertforge.preprocessing.readers.formats import cut_file
+from bertforge.preprocessing.settings import CorpusSettings
 from bertforge.preprocessing.shards import ShardSet
 from support.commands import bertforge, hub_model, read_rows, shared_corpus
 
@@ -61,7 +64,11 @@ def test_the_rows_hold_the_text_and_none_of_its_wrapping(name, out, rows_of):
     layout, language, phrase = CORPORA[name]
     tokenizer = ShardSet(out).tokenizer
     text = "\n".join(tokenizer.decode(row["input_ids"]) for row in rows_of(name))
-    assert phrase in text and layout in (out / "report.txt").read_text()
+    assert phrase in text
+    files = find_corpus(CorpusSettings([str(shared_corpus(name))], str(out))).files
+    own_layouts = {str(next(cut_file(file.path, file.options)).layout) for file in files}
+    reported = re.findall(r"(?m)^read \d+ files? as (.*)", (out / "report.txt").read_text())
+    assert any(own.startswith(layout) for own in own_layouts) and own_layouts <= set(reported)
     assert not re.findall(f"{NOWHERE}|{OWN_MARKUP.get(name, NOWHERE)}", text)
     source = json.loads((out / "manifest.json").read_text())["corpus"]["sources"][name]
     assert next(iter(source["languages"])) == language

@@ -242,11 +242,12 @@ def test_a_job_goes_on_after_each_kill_and_ends_with_the_same_bytes(corpus, voca
     for stage, victim in (("tokenize", "worker"), ("gather", "job")):
         with subprocess.Popen([*BERTFORGE, *job, "workers=2"], env=environment(), stderr=subprocess.PIPE) as process:
             try:
+                own, listening = psutil.Process(process.pid), set()
                 while not any(path.stat().st_size for path in tmp_path.glob(f"scratch/*/{stage}/*.journal")):
                     assert process.poll() is None
+                    listening |= {one.laddr.ip for one in own.net_connections() if one.status == "LISTEN"}
                     time.sleep(0.02)
-                own = psutil.Process(process.pid)
-                assert {one.laddr.ip for one in own.net_connections() if one.status == "LISTEN"} <= LOOPBACK
+                assert listening and listening <= LOOPBACK
                 (own if victim == "job" else own.children()[0]).kill()
                 stderr = process.communicate(timeout=60)[1].decode()
             finally:

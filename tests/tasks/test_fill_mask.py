@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 from support.commands import bertforge, error_of, hub_model
 
@@ -13,6 +14,10 @@ def test_base_fills_masks_as_it_does_in_transformers(init, tmp_path):
     lines = bertforge("fill-mask", init, f"input={tmp_path}/texts", "top=2").stdout.splitlines()
     assert lines[:3] == ["The capital of France is [MASK].", "  paris 0.4168  lille 0.0714", "[MASK] is a [MASK]."]
     assert len(lines) == 5
+    peer = transformers.pipeline("fill-mask", init.removeprefix("init="), top_k=2, device="cpu")
+    for line, expected in zip(lines[3:], peer("[MASK] is a [MASK]."), strict=True):
+        assert line.split()[::2] == [one["token_str"] for one in expected]
+        assert list(map(float, line.split()[1::2])) == pytest.approx([one["score"] for one in expected], abs=1e-4)
 
 
 @pytest.mark.parametrize(

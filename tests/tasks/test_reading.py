@@ -74,7 +74,17 @@ def test_every_published_file_gives_its_rows_and_known_labels(task, name, count)
     if labelled:
         reader = catalogue.make_task(task, TaskSettings())
         head = reader.new_head(data)
-        assert reader.score(data, reader.trivial(data, head), head)["constant_prediction"] or task == "squad"
+        scores, targets = reader.score(data, reader.trivial(data, head), head), [one.target for one in data.examples]
+        if task == "squad":  # "no answer" where that can be right, and else the whole context
+            unanswerable = 100 * targets.count(targets[0][:0]) / count
+            assert scores["exact_match"] == pytest.approx(unanswerable, abs=0.1) and bool(unanswerable) == (
+                "2.0" in name
+            )
+        elif task in ("stsb", "cola"):  # correlations
+            assert scores["pearson" if task == "stsb" else "matthews"] == 0 and len(set(targets)) > 1
+        else:
+            labels = Counter(tag for tags in targets for tag in tags) if task == "ner" else Counter(targets)
+            assert scores["accuracy"] == pytest.approx(100 * max(labels.values()) / labels.total())
 
 
 @pytest.mark.parametrize("form", ["comma", "semicolon", "tab", "title", "headerless", "jsonl", "json", "parquet"])

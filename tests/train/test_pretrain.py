@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from bertforge.files.locks import exclusive
 from support import ranks, wandb_files
-from support.commands import BERTFORGE, bertforge, contents, error_of, execute, read_metrics, read_rows
+from support.commands import BERTFORGE, bertforge, contents, error_of, execute, launch, read_metrics, read_rows
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def finished(two_phases, tmp_path_factory):
     """A whole run with no W&B key, and what it printed."""
     folder = tmp_path_factory.mktemp("finished")
     no_key = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": folder, "NETRC": None, "WANDB_CONFIG_DIR": folder}
-    result = bertforge("pretrain", *two_phases, "nproc=2", f"out={folder}/run", **no_key)
+    result = bertforge("pretrain", *two_phases, "nproc=2", f"out={folder}/run", start=launch, **no_key)
     return folder / "run", result
 
 
@@ -168,7 +168,8 @@ def test_a_damaged_checkpoint_is_passed_over_and_old_ones_are_pruned(finished, t
 
 def test_a_finished_run_is_left_alone(finished, two_phases):
     run, before = finished[0], contents(finished[0])
-    assert "finished" in bertforge("pretrain", *two_phases, f"out={run}").stderr
+    stderr = bertforge("pretrain", *two_phases, f"out={run}").stderr
+    assert stderr == f"this run is finished: its model is in {run}/model\n"
     message = error_of("pretrain", *two_phases, f"out={run}", "batch_size=13", "nproc=2")
     assert "different run: batch_size is 12 there and 13 here" in message
     assert contents(run) == before
@@ -201,7 +202,15 @@ def test_a_trace_holds_the_steps_that_were_asked_for(small_job, tmp_path):
     bertforge("pretrain", *small_job, "profile_steps=2", f"out={tmp_path}", "wandb.mode=disabled")
     names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert {name for name in names if "ProfilerStep" in name} == {"ProfilerStep#2", "ProfilerStep#3"}
-    assert "aten::gelu" in names and all(0 < row["data_wait"] < 1 for row in read_metrics(tmp_path))
+    assert "aten::gelu" in names
+
+
+def test_a_wait_for_data_shows_in_the_step_that_had_it(small_job, tmp_path):
+    ranks.on_ranks(1, ranks.late_third_batch, [*small_job, f"out={tmp_path}", "wandb.mode=disabled"], 1)
+    rows = read_metrics(tmp_path)
+    tokens = np.diff([0, *(row["tokens"] for row in rows)])
+    waited = [row["data_wait"] * own / row["tokens_per_second"] for row, own in zip(rows, tokens, strict=True)]
+    assert np.argmax(waited) == 2 and waited[2] > 0.999
 
 
 def test_ranks_come_from_torchrun(small_job, tmp_path):
