@@ -20,21 +20,21 @@ from benchmarks.plans import plan_of
 from benchmarks.plot import bar_chart
 from benchmarks.study import DEVICE, SEEDS, Study, against, markdown, mean_and_spread, parser_for
 from bertforge.files.hub import ModelSource
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.sets import TORCH
 from bertforge.model.encoder import Encoder
 from bertforge.model.heads import task_loss
 from bertforge.model.huggingface import build_model, read_tensors, read_weights
 from bertforge.model.neighbour_start import neighbour_start
 from bertforge.model.tensor_files import write_tensors
-from bertforge.preprocessing.shards import ShardSet
-from bertforge.preprocessing.tokenizer import Tokenizer
-from bertforge.tasks import catalogue
-from bertforge.tasks.rows import logits_of
+from bertforge.preprocessing.shards.format import ShardSet
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+from bertforge.tasks.data.rows import logits_of
+from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.settings import TaskSettings
-from bertforge.train.loader import to_micro_batch
-from bertforge.train.muon import orthogonalized
+from bertforge.train.data.loader import to_micro_batch
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.optim.muon import orthogonalized
 from bertforge.train.plan import Plan
-from bertforge.train.ranks import Ranks
 
 # name: (the name of its files, pairs, the direction of each of its pretrained encoders)
 _MODELS = {

@@ -16,12 +16,12 @@ from benchmarks.commands import TINY, bertforge, finetune
 from benchmarks.plot import bar_chart
 from benchmarks.study import Study, against, markdown, mean_and_spread, parser_for
 from bertforge.model.config import Head
-from bertforge.preprocessing.shards import ShardSet
-from bertforge.tasks import catalogue
-from bertforge.tasks.rows import device_of
+from bertforge.preprocessing.shards.format import ShardSet
+from bertforge.tasks.data.rows import device_of
+from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.settings import InferenceSettings, TaskSettings
 from bertforge.tasks.trained import Trained
-from bertforge.train.loader import to_micro_batch
+from bertforge.train.data.loader import to_micro_batch
 
 
 def _shards(out: Path, corpus: Path, *settings: str) -> Path:

@@ -23,9 +23,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.rows import LARGE, Rows, our_loss
-from bertforge.kernels.candidates import candidates_for
-from bertforge.kernels.lamb import LambStep, Segments
-from bertforge.kernels.self_check import random_arguments
+from bertforge.kernels.lamb.torch_op import LambStep, Segments
+from bertforge.kernels.selection.candidates import candidates_for
+from bertforge.kernels.selection.self_check import random_arguments
 from bertforge.kernels.triton_set import TRITON
 from bertforge.model.pretraining import BertForPretraining
 
@@ -90,7 +90,7 @@ def pretend_gpu(capability: int) -> dict[str, tuple[str, dict[str, Any], Any]]:
 
     def compile_only(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
         kernel = launch(self, *args, warmup=True, **kwargs)
-        operation = self.fn.__module__.rpartition(".")[2].removesuffix("_triton")
+        operation = self.fn.__module__.split(".")[-2]
         compiled[kernel.hash] = operation + self.fn.__name__, kwargs, kernel
 
     JITFunction.run = compile_only

@@ -14,9 +14,9 @@ from benchmarks.plans import plan_of
 from benchmarks.rows import Rows, peer_model
 from benchmarks.study import DEVICE, SEEDS, Study, markdown, mean_and_spread, parser_for, standard_error
 from bertforge.model.neighbour_start import neighbour_start
-from bertforge.preprocessing.shards import ShardSet, Split
-from bertforge.train.charts import COLOURS, Line, line_chart
-from bertforge.train.masked_rows import MaskedRows
+from bertforge.preprocessing.shards.format import ShardSet, Split
+from bertforge.train.monitor.charts import COLOURS, Line, line_chart
+from bertforge.train.objectives.masked_lm import MaskedRows
 
 _VALIDATIONS = 5
 

@@ -16,11 +16,11 @@ from benchmarks.commands import run_pretrain
 from benchmarks.plans import plan_of
 from benchmarks.rows import Rows, peer_model
 from bertforge.preprocessing.ragged import offsets_of
+from bertforge.train.data.loader import to_micro_batch
+from bertforge.train.data.order import share_out
+from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.hardware import keep_freed_memory
-from bertforge.train.loader import to_micro_batch
-from bertforge.train.order import share_out
 from bertforge.train.plan import Plan
-from bertforge.train.ranks import Ranks
 
 CPU = torch.device("cpu")
 _RUNS = {"tiny": (24, 4), "base": (4, 1)}  # steps, and how many of them are warm-up

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.commands import TINY, bertforge
-from bertforge.preprocessing.corpus import find_corpus
+from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
 

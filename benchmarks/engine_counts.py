@@ -23,12 +23,12 @@ from bertforge.kernels.triton_set import TRITON
 from bertforge.model.config import BertConfig
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.model.published import count_parameters
-from bertforge.train import engine as engine_module
-from bertforge.train.engine import Engine
-from bertforge.train.masked_rows import MaskedLoss
-from bertforge.train.objective import Share
-from bertforge.train.placement import Placement
-from bertforge.train.ranks import Ranks, join_ranks
+from bertforge.train.data.order import Share
+from bertforge.train.distributed import engine as engine_module
+from bertforge.train.distributed.engine import Engine
+from bertforge.train.distributed.placement import Placement
+from bertforge.train.distributed.ranks import Ranks, join_ranks
+from bertforge.train.objectives.masked_lm import MaskedLoss
 from bertforge.train.settings import OptimizerSettings
 from bertforge.train.steps import train_step
 

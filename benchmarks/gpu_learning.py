@@ -15,9 +15,9 @@ from benchmarks.rows import Rows
 from benchmarks.synthetic_shards import write_shards
 from benchmarks.timing import Figures, Scale
 from benchmarks.unsaved_run import unsaved_run
-from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS
-from bertforge.train.placement import Placement
-from bertforge.train.ranks import join_ranks
+from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS
+from bertforge.train.distributed.placement import Placement
+from bertforge.train.distributed.ranks import join_ranks
 from bertforge.train.run_folder import RunFolder
 
 _TOPICS, _WORDS, _SEQ_LEN = 32, 4, 32

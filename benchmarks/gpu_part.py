@@ -15,7 +15,7 @@ import torch
 from benchmarks.gpu_check import NO_GPU
 from benchmarks.gpu_packages import CHECKOUT
 from benchmarks.timing import Figures, Scale
-from bertforge.kernels.backend import load_triton
+from bertforge.kernels.selection.backend import load_triton
 
 
 def tests(scale: Scale, figures: Figures) -> None:

@@ -13,9 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.rows import Rows
 from benchmarks.timing import Figures, Scale, attempt
-from bertforge.kernels import attention_torch, attention_triton, layer_norm_triton
+from bertforge.kernels.attention import torch_op as attention_torch
+from bertforge.kernels.attention import triton_op as attention_triton
+from bertforge.kernels.layer_norm import triton_op as layer_norm_triton
 from bertforge.kernels.linear import add_product
-from bertforge.kernels.self_check import check_kernels
+from bertforge.kernels.selection.self_check import check_kernels
 from bertforge.kernels.sequences import Sequences
 from bertforge.kernels.triton_set import TRITON
 

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bertforge.kernels.interface import Kernels
 from bertforge.kernels.sequences import Sequences
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import Head
 from bertforge.model.encoder import Dense, Encoder

@@ -4,8 +4,8 @@ from typing import Any
 
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
+from bertforge.train.commands.pretrain_plan import make_plan
 from bertforge.train.plan import Plan
-from bertforge.train.pretrain_plan import make_plan
 
 
 def settings_of(command: str, *arguments: object) -> Any:

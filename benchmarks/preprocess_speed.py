@@ -21,10 +21,10 @@ import psutil
 from benchmarks.commands import BERTFORGE
 from bertforge.files.archives import open_bytes
 from bertforge.files.hub import ModelSource
-from bertforge.preprocessing.corpus import find_corpus
+from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
-from bertforge.preprocessing.tokenizer_files import load_tokenizer
+from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 
 
 @dataclass

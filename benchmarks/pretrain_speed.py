@@ -16,11 +16,11 @@ from benchmarks.synthetic_shards import write_shards
 from benchmarks.timing import Figures, Scale
 from benchmarks.unsaved_run import unsaved_run
 from bertforge.train import trainer
-from bertforge.train.placement import Placement
-from bertforge.train.progress import Progress
-from bertforge.train.ranks import join_ranks
+from bertforge.train.checkpoint.saver import Saver
+from bertforge.train.checkpoint.state import Progress
+from bertforge.train.distributed.placement import Placement
+from bertforge.train.distributed.ranks import join_ranks
 from bertforge.train.run_folder import RunFolder
-from bertforge.train.saver import Saver
 from bertforge.train.steps import StepResult, train_step
 
 _TOP_KERNELS = 30

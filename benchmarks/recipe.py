@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarks.commands import finetune, metrics
 from benchmarks.study import Study, against, markdown, mean_and_spread, parser_for
-from bertforge.preprocessing.shards import ShardSet
-from bertforge.train.charts import COLOURS, Line, line_chart
+from bertforge.preprocessing.shards.format import ShardSet
+from bertforge.train.monitor.charts import COLOURS, Line, line_chart
 
 _RATES = (5e-4, 1e-3, 2e-3)
 

@@ -15,8 +15,7 @@ import torch
 from benchmarks.kernel_speed import compile_peer
 from benchmarks.rows import Rows, our_loss, peer_model
 from benchmarks.timing import Figures, Scale, attempt
-from bertforge.kernels.interface import Kernels
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.kernels.triton_set import TRITON
 from bertforge.model.pretraining import BertForPretraining
 

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.rows import Rows
-from bertforge.preprocessing import shards
 from bertforge.preprocessing.ragged import offsets_of, to_arrow
-from bertforge.preprocessing.tokenizer import SPECIAL_TOKENS, Tokenizer, assemble, wordpiece
+from bertforge.preprocessing.shards.format import BATCH_ROWS, schema, write_manifest, write_shard
+from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS, Tokenizer, assemble, wordpiece
 
 
 def write_shards(folder: Path, rows: Rows, seq_len: int, vocab_size: int) -> None:
@@ -28,13 +28,11 @@ def write_shards(folder: Path, rows: Rows, seq_len: int, vocab_size: int) -> Non
         np.arange(count) + rows.labels,
     ]
     (folder / "train").mkdir(parents=True)
-    table = pa.record_batch(columns, schema=shards.schema(tokenizer))
-    parts = (table.take(np.arange(count)[at : at + shards.BATCH_ROWS]) for at in range(0, count, shards.BATCH_ROWS))
+    table = pa.record_batch(columns, schema=schema(tokenizer))
+    parts = (table.take(np.arange(count)[at : at + BATCH_ROWS]) for at in range(0, count, BATCH_ROWS))
     batches = (dict(zip(part.column_names, part.columns, strict=True)) for part in parts)
-    entry = shards.write_shard(folder / "train/0.arrow", table.schema, batches)
+    entry = write_shard(folder / "train/0.arrow", table.schema, batches)
     tokenizer.save(folder / "tokenizer")
     settings = {"seq_len": seq_len, "pairs": "nsp", "mask_rate": 0.15, "dupe_factor": 1}
     unigram_loss = float(np.log(vocab_size - len(SPECIAL_TOKENS)))
-    shards.write_manifest(
-        folder, settings, tokenizer, {"unigram_loss": unigram_loss}, {"train": [entry], "validation": []}
-    )
+    write_manifest(folder, settings, tokenizer, {"unigram_loss": unigram_loss}, {"train": [entry], "validation": []})

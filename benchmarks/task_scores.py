@@ -18,9 +18,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.commands import TINY, bertforge, finetune, metrics, with_spread
 from benchmarks.plans import settings_of
-from bertforge.train.finetune_plan import TaskJob
+from bertforge.train.checkpoint.init import Origin
+from bertforge.train.commands.finetune_plan import TaskJob
 from bertforge.train.hardware import keep_freed_memory
-from bertforge.train.origin import Origin
 
 _SQUAD_MODEL = "google-bert/bert-large-uncased-whole-word-masking-finetuned-squad"
 _GLUE = {"stsb": "pearson", "mrpc": "accuracy", "rte": "accuracy", "sst2": "accuracy"}

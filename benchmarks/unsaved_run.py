@@ -7,9 +7,9 @@ from unittest.mock import DEFAULT, patch
 from benchmarks.plans import plan_of
 from bertforge.model import huggingface
 from bertforge.train import run
-from bertforge.train.ranks import Ranks
+from bertforge.train.checkpoint.saver import Saver
+from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.run_folder import RunFolder
-from bertforge.train.saver import Saver
 
 _QUIET = ("log_every=1", "checkpoint.every=0", "wandb.mode=disabled")
 

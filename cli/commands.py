@@ -37,18 +37,18 @@ def _pretrain_defaults(given: dict[str, str]) -> dict[str, str]:
 
 COMMANDS = {
     "vocab": Command(
-        "train a vocabulary on a corpus, or extend one", VocabSettings, "bertforge.preprocessing.vocab_job"
+        "train a vocabulary on a corpus, or extend one", VocabSettings, "bertforge.preprocessing.commands.vocab"
     ),
     "preprocess": Command(
-        "turn a corpus into shards of masked pairs", PreprocessSettings, "bertforge.preprocessing.shard_job"
+        "turn a corpus into shards of masked pairs", PreprocessSettings, "bertforge.preprocessing.commands.preprocess"
     ),
     "inspect": Command(
-        "print the shards' statistics and a few rows", InspectSettings, "bertforge.preprocessing.inspection"
+        "print the shards' statistics and a few rows", InspectSettings, "bertforge.preprocessing.commands.inspect"
     ),
     "pretrain": Command(
         "pretrain a BERT on shards",
         PretrainSettings,
-        "bertforge.train.pretrain",
+        "bertforge.train.commands.pretrain",
         groups=("model", "optimizer", "recipe"),
         defaults=_pretrain_defaults,
         starts_ranks=True,
@@ -56,18 +56,29 @@ COMMANDS = {
     "finetune": Command(
         "train a BERT for a task, and score it",
         FinetuneSettings,
-        "bertforge.train.finetune",
+        "bertforge.train.commands.finetune",
         groups=("optimizer",),
         starts_ranks=True,
     ),
-    "evaluate": Command("score a fine-tuned model on a labelled file", EvaluateSettings, "bertforge.tasks.evaluate"),
-    "predict": Command("write a fine-tuned model's predictions for a file", PredictSettings, "bertforge.tasks.predict"),
-    "embed": Command("write vectors for texts, words or tokens", EmbedSettings, "bertforge.tasks.embed"),
-    "export": Command("turn a checkpoint into a Hugging Face folder", ExportSettings, "bertforge.train.export"),
-    "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "bertforge.tasks.fill_mask"),
-    "sync": Command("upload a run to W&B", SyncSettings, "bertforge.train.sync", positional="run"),
-    "report": Command("write runs as one HTML page", ReportSettings, "bertforge.train.report", positional="runs"),
+    "evaluate": Command(
+        "score a fine-tuned model on a labelled file", EvaluateSettings, "bertforge.tasks.commands.evaluate"
+    ),
+    "predict": Command(
+        "write a fine-tuned model's predictions for a file", PredictSettings, "bertforge.tasks.commands.predict"
+    ),
+    "embed": Command("write vectors for texts, words or tokens", EmbedSettings, "bertforge.tasks.commands.embed"),
+    "export": Command(
+        "turn a checkpoint into a Hugging Face folder", ExportSettings, "bertforge.train.commands.export"
+    ),
+    "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "bertforge.tasks.commands.fill_mask"),
+    "sync": Command("upload a run to W&B", SyncSettings, "bertforge.train.commands.sync", positional="run"),
+    "report": Command(
+        "write runs as one HTML page", ReportSettings, "bertforge.train.commands.report", positional="runs"
+    ),
     "doctor": Command(
-        "check this machine's GPUs, kernels and links", DoctorSettings, "bertforge.train.doctor", starts_ranks=True
+        "check this machine's GPUs, kernels and links",
+        DoctorSettings,
+        "bertforge.train.commands.doctor",
+        starts_ranks=True,
     ),
 }

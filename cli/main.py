@@ -9,8 +9,8 @@ import time
 
 from bertforge.files.errors import LostRankError, UserError
 from bertforge.files.processes import collect_garbage_less_often, die_with_parent, keep_few_plans, run_without_teardown
-from bertforge.train import signals
-from bertforge.train.placement import launched_placement
+from bertforge.train.distributed import signals
+from bertforge.train.distributed.placement import launched_placement
 
 _SECONDS_TO_DEFER = 5
 _REMEDIES = {

@@ -61,3 +61,21 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on [rows, width]."""
     return _Linear.apply(x, weight, bias) if sum_of(weight) else F.linear(x, weight, bias)
+
+
+class ResidualLinear(torch.autograd.Function):
+    """(linear(x), x). The bias gets no gradient here: the kernel that follows sums it on the way."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        ctx.total = sum_of(weight)
+        ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
+        return F.linear(x, weight, bias), x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_residual: Tensor | None) -> tuple[Tensor, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        # In place, which saves three passes over the rows: by now nothing else needs d_residual.
+        d_x = d_out @ weight if d_residual is None else d_residual.addmm_(d_out, weight)
+        return d_x, weight_gradient(ctx.total, d_out, x), None

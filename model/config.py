@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from bertforge.kernels.self_check import Workload
+from bertforge.kernels.selection.self_check import Workload
 
 CNN_WIDTHS, CNN_FILTERS = (3, 4, 5), 100
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from bertforge.kernels.dropout import dropout
-from bertforge.kernels.interface import Kernels
+from bertforge.kernels.dropout.torch_op import dropout
 from bertforge.kernels.linear import linear
 from bertforge.kernels.sequences import Sequences
+from bertforge.kernels.sets import Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
 

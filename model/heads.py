@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bertforge.kernels.dropout import dropout
-from bertforge.kernels.interface import IGNORED, Kernels
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.cross_entropy.torch_op import IGNORED
+from bertforge.kernels.dropout.torch_op import dropout
+from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import CNN_FILTERS, CNN_WIDTHS, BertConfig, Head
 from bertforge.model.encoder import Dense, Encoder

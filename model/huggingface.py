@@ -14,7 +14,7 @@ from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.outputs import write_json
 from bertforge.files.text import read_json
-from bertforge.kernels.interface import Kernels
+from bertforge.kernels.sets import Kernels
 from bertforge.model.config import BertConfig, Head
 from bertforge.model.encoder import DRAWS_WEIGHTS, INITIAL_DEVIATION
 from bertforge.model.heads import BertForTask

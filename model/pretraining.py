@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bertforge.kernels.interface import IGNORED, Kernels
+from bertforge.kernels.cross_entropy.torch_op import IGNORED
 from bertforge.kernels.linear import linear
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
 from bertforge.model.encoder import Dense, Encoder, Expand, Norm

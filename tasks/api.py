@@ -13,14 +13,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bertforge.files import keys
 from bertforge.files.errors import UserError
-from bertforge.tasks.embed import in_chunks
-from bertforge.tasks.examples import Dataset, Example
+from bertforge.tasks.commands.embed import in_chunks
+from bertforge.tasks.commands.fill_mask import MaskFiller
+from bertforge.tasks.data.examples import Dataset, Example
+from bertforge.tasks.data.rows import device_of, truncated_rows
 from bertforge.tasks.features import FEATURES, Featurizer
-from bertforge.tasks.fill_mask import MaskFiller
-from bertforge.tasks.rows import device_of, truncated_rows
+from bertforge.tasks.kinds.tagging import example_of_text
 from bertforge.tasks.scoring import Predictor
 from bertforge.tasks.settings import FeatureSettings, InferenceSettings, TaskSettings
-from bertforge.tasks.tagging import example_of_text
 from bertforge.tasks.trained import Trained
 
 __all__ = ["Bert", "Encoding", "UserError"]

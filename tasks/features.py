@@ -13,7 +13,7 @@ from bertforge.files.errors import UserError
 from bertforge.model.batch import Batch
 from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of
-from bertforge.tasks.rows import Rows, Windows, device_of
+from bertforge.tasks.data.rows import Rows, Windows, device_of
 from bertforge.tasks.settings import FeatureSettings
 from bertforge.tasks.trained import Trained
 

@@ -10,9 +10,9 @@ import numpy as np
 from bertforge.files.errors import UserError
 from bertforge.files.progress import progress_bar
 from bertforge.model.config import Head
-from bertforge.tasks.catalogue import make_task
-from bertforge.tasks.examples import Dataset, Scores, Task
-from bertforge.tasks.rows import Rows, logits_of
+from bertforge.tasks.data.examples import Dataset, Scores, Task
+from bertforge.tasks.data.rows import Rows, logits_of
+from bertforge.tasks.kinds.catalogue import make_task
 from bertforge.tasks.settings import InferenceSettings, TaskSettings
 from bertforge.tasks.trained import Trained
 

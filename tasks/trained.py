@@ -11,13 +11,13 @@ import torch
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.text import read_json
-from bertforge.kernels.backend import select_kernels
-from bertforge.kernels.devices import DTYPES, claim_device, device_type
+from bertforge.kernels.selection.backend import select_kernels
+from bertforge.kernels.selection.devices import DTYPES, claim_device, device_type
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig, Head
 from bertforge.model.published import published_tensors
-from bertforge.preprocessing.tokenizer import Tokenizer
-from bertforge.preprocessing.tokenizer_files import load_tokenizer
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.tasks.settings import InferenceSettings
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from bertforge.kernels.interpreter import enable_interpreter
+from bertforge.kernels.selection.interpreter import enable_interpreter
 from support.commands import REPOSITORY, bertforge, execute
 
 if not torch.cuda.is_available():

@@ -18,8 +18,11 @@ from support.commands import REPOSITORY, execute, read_metrics
 def source(tmp_path_factory):
     """The working tree, as a git repository of its own."""
     folder = tmp_path_factory.mktemp("source") / "bertforge"
-    clutter = shutil.ignore_patterns(".*", "build", "dist", "data", "runs", "*.egg-info", "__pycache__")
-    shutil.copytree(REPOSITORY, folder, ignore=clutter)
+    listed = execute(["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=REPOSITORY).stdout
+    for name in listed.splitlines():
+        if (REPOSITORY / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, folder / name)
     for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-m", "all"]):
         execute(["git", *command], cwd=folder)
     return folder
@@ -62,7 +65,7 @@ def test_an_installed_copy_runs_the_main_job(install, source, corpus, tmp_path):
         execute([command, *arguments], cwd=tmp_path, XDG_CACHE_HOME=tmp_path)
     assert read_metrics(tmp_path / "run")[-1]["step"] == 3 and (tmp_path / "run/tuning.json").exists()
 
-    script = "from bertforge.kernels import backend; print(backend.__file__)"
+    script = "from bertforge.kernels.selection import backend; print(backend.__file__)"
     assert execute([python, "-c", script], cwd=tmp_path).stdout.startswith(str(tmp_path / "venv"))
     transformers.BertForPreTraining.from_pretrained(tmp_path / "run/model")
 

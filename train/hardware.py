@@ -14,7 +14,7 @@ import torch
 from bertforge.files.errors import UserError
 from bertforge.model.config import BertConfig
 from bertforge.model.published import count_parameters
-from bertforge.train.ranks import Ranks
+from bertforge.train.distributed.ranks import Ranks
 
 # Matrix products are at their full rate well before these sizes.
 MOST_TOKENS = {"cuda": 32768, "cpu": 4096}

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from bertforge.files.hub import ModelSource
-from bertforge.kernels.backend import select_kernels
-from bertforge.kernels.devices import DTYPES
+from bertforge.kernels.selection.backend import select_kernels
+from bertforge.kernels.selection.devices import DTYPES
 from bertforge.model import huggingface
 from bertforge.model.neighbour_start import neighbour_start
 from bertforge.model.published import count_parameters, published_tensors
-from bertforge.train import checkpoints, hardware, tuning
-from bertforge.train.engine import MOMENTS, WEIGHTS, Engine
-from bertforge.train.health import Health
+from bertforge.train import hardware
+from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint.state import Progress
+from bertforge.train.distributed.engine import MOMENTS, WEIGHTS, Engine
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.monitor.health import Health
 from bertforge.train.plan import Phase, Plan
-from bertforge.train.progress import Progress
-from bertforge.train.ranks import Ranks
-from bertforge.train.tuning_record import Tuning
+from bertforge.train.tuning.choice import Choice, choose
+from bertforge.train.tuning.record import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class Learner:
     kind: hardware.StepKind
     resolved: dict[str, Any]  # what the run chose for itself
     frozen: dict[str, Tensor]  # the weights that the engine does not train
-    choices: dict[Phase, tuning.Choice]  # for the phases that are still to run
+    choices: dict[Phase, Choice]  # for the phases that are still to run
 
 
 def _starting_weights(plan: Plan, checkpoint: Path | None) -> dict[str, Tensor]:
@@ -73,7 +75,7 @@ def make_learner(
     state = checkpoints.read_state(checkpoint) if checkpoint else {}
     kind = hardware.StepKind(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
     phases = [phase for phase in plan.phases if phase.last_step > state.get("step", 0)]
-    choices = tuning.choose(plan, phases, kernels, kind, tunings, ranks)
+    choices = choose(plan, phases, kernels, kind, tunings, ranks)
 
     torch.manual_seed(settings.seed)
     weights = _starting_weights(plan, checkpoint)

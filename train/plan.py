@@ -14,12 +14,13 @@ from bertforge.files.keys import differences
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
 from bertforge.model.published import PublishedTensor, published_tensors
-from bertforge.preprocessing.tokenizer import Tokenizer
-from bertforge.preprocessing.tokenizer_files import load_tokenizer
-from bertforge.train import checkpoints
-from bertforge.train.objective import Objective, Share
-from bertforge.train.origin import Origin
-from bertforge.train.ranks import Ranks
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+from bertforge.preprocessing.tokenizer.loading import load_tokenizer
+from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint.init import Origin
+from bertforge.train.data.order import Share
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.objectives.objective import Objective
 from bertforge.train.settings import TrainSettings
 
 SIZES = ("layers", "hidden", "heads", "intermediate", "max_positions")

@@ -8,16 +8,17 @@ from contextlib import ExitStack
 import psutil
 
 from bertforge.files.locks import exclusive
-from bertforge.train import checkpoints, signals
-from bertforge.train.export import export_checkpoint
+from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint.export import export_checkpoint
+from bertforge.train.checkpoint.saver import Saver
+from bertforge.train.distributed import signals
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.distributed.watchdog import watchdog
 from bertforge.train.learner import make_learner
+from bertforge.train.monitor.tracking import Tracker
 from bertforge.train.plan import Plan
-from bertforge.train.ranks import Ranks
 from bertforge.train.run_folder import RunFolder
-from bertforge.train.saver import Saver
-from bertforge.train.tracking import Tracker
 from bertforge.train.trainer import Trainer
-from bertforge.train.watchdog import watchdog
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ import yaml
 from bertforge.files import keys, outputs
 from bertforge.files.errors import UserError
 from bertforge.files.text import read_json
-from bertforge.train.checkpoints import list_checkpoints
+from bertforge.train.checkpoint.checkpoints import list_checkpoints
 from bertforge.train.plan import Plan
-from bertforge.train.tuning_record import Tuning, read_tunings, write_tunings
+from bertforge.train.tuning.record import Tuning, read_tunings, write_tunings
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:

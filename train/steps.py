@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from bertforge.kernels.sequences import to_device
-from bertforge.train.engine import Engine
-from bertforge.train.objective import Loss, Metrics, Share
-from bertforge.train.ranks import Ranks
+from bertforge.train.data.order import Share
+from bertforge.train.distributed.engine import Engine
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.objectives.objective import Loss, Metrics
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,17 @@ import torch
 
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.draws import draw
-from bertforge.train import signals
-from bertforge.train.health import Health
+from bertforge.train.checkpoint.saver import Saver
+from bertforge.train.data.order import Share
+from bertforge.train.distributed import signals
+from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.learner import Learner
-from bertforge.train.objective import Share, Validation
+from bertforge.train.monitor.health import Health
+from bertforge.train.monitor.speed import SpeedMeter
+from bertforge.train.monitor.tracking import Tracker
+from bertforge.train.objectives.objective import Validation
 from bertforge.train.plan import Phase, Plan
-from bertforge.train.ranks import Ranks
-from bertforge.train.saver import Saver
-from bertforge.train.speed import SpeedMeter
 from bertforge.train.steps import train_step, try_micro_batch
-from bertforge.train.tracking import Tracker
 
 log = logging.getLogger(__name__)
 

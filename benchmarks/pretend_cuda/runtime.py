@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.pretend_cuda.tensors import DeviceMode, is_on_device, note_wait, on_host, pin
-from bertforge.kernels.interpreter import enable_interpreter
+from bertforge.kernels.selection.interpreter import enable_interpreter
 
 _CARD = SimpleNamespace(name="Pretend H100", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
 

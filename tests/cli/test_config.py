@@ -111,11 +111,11 @@ def test_a_mistake_is_one_line_and_an_exit_code(tmp_path):
     [
         ("cli.main", "hydra numpy"),
         ("cli.dispatch", "torch apache_beam deepspeed wandb pyarrow"),
-        ("preprocessing.shard_job", "torch hydra"),
-        ("preprocessing.inspection", "torch hydra apache_beam"),
+        ("preprocessing.commands.preprocess", "torch hydra"),
+        ("preprocessing.commands.inspect", "torch hydra apache_beam"),
         ("model.huggingface", "hydra deepspeed pyarrow tokenizers transformers"),
-        ("tasks.fill_mask", "hydra deepspeed apache_beam transformers bertforge.train"),
-        ("train.pretrain", "hydra apache_beam transformers triton"),
+        ("tasks.commands.fill_mask", "hydra deepspeed apache_beam transformers bertforge.train"),
+        ("train.commands.pretrain", "hydra apache_beam transformers triton"),
     ],
 )
 def test_imports_run_one_way(module, forbidden):

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from bertforge.kernels import attention_tiles, attention_torch, attention_triton, reference
+from bertforge.kernels.attention import tiles as attention_tiles
+from bertforge.kernels.attention import torch_op as attention_torch
+from bertforge.kernels.attention import triton_op as attention_triton
 from bertforge.kernels.sequences import Sequences
 from support.numerics import LENGTHS, TOLERANCES, relative_error
 
@@ -15,7 +17,7 @@ def check(attention, lengths, dropout, dtype, device, heads=2, dim=64):
     d_out = torch.randn(sum(lengths), heads, dim).to(device, dtype)
     exact = qkv.detach().cpu().double().requires_grad_()
     with torch.random.fork_rng():
-        expected = reference.attention(exact, Sequences(np.array(lengths), exact.device), dropout)
+        expected = attention_torch.reference_attention(exact, Sequences(np.array(lengths), exact.device), dropout)
     expected.backward(d_out.cpu().double())
 
     out = attention(qkv, Sequences(np.array(lengths), device), dropout)

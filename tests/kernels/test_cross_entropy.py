@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from bertforge.kernels import cross_entropy_torch, cross_entropy_triton, reference
+from bertforge.kernels.cross_entropy import torch_op as cross_entropy_torch
+from bertforge.kernels.cross_entropy import triton_op as cross_entropy_triton
 from support.numerics import TOLERANCES, relative_error
 
 
@@ -15,7 +16,7 @@ def test_losses_gradients_and_best_classes_match_float64(module, rows, classes, 
     targets, d_losses = torch.randint(classes - 2, (rows,), device=device), torch.rand(rows, device=device) + 1
     targets[1::7] = -1
     exact = logits.double().requires_grad_()
-    expected, expected_best = reference.cross_entropy(exact, targets)
+    expected, expected_best = cross_entropy_torch.reference_cross_entropy(exact, targets)
     expected.backward(d_losses.double())
 
     saved = []

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bertforge.kernels.dropout import DropoutDraw, dropout
-from bertforge.kernels.reference import feature_mask, philox, score_mask
+from bertforge.kernels.dropout.torch_op import DropoutDraw, dropout, feature_mask, philox, score_mask
 
 
 def assert_independent(first, second):

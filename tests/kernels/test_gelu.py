@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bertforge.kernels import gelu_triton
+from bertforge.kernels.gelu import triton_op as gelu_triton
 from support.numerics import TOLERANCES, relative_error
 
 

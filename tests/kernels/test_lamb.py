@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from bertforge.kernels.lamb import LambStep, Segments, sum_of_squares
-from bertforge.kernels.reference import REFERENCE
-from bertforge.kernels.self_check import check_lamb
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.lamb.torch_op import LambStep, Segments, sum_of_squares
+from bertforge.kernels.selection.self_check import check_lamb
+from bertforge.kernels.sets import REFERENCE, TORCH
 from bertforge.kernels.triton_set import TRITON
 from support.numerics import TOLERANCES, relative_error
 

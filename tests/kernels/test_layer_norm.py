@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from bertforge.kernels import layer_norm_triton, reference
+from bertforge.kernels.layer_norm import triton_op as layer_norm_triton
+from bertforge.kernels.layer_norm.torch_op import reference_layer_norm
 from support.numerics import LENGTHS, TOLERANCES, relative_error
 
 
@@ -13,7 +14,7 @@ def check(rows, hidden, rate, dtype, device, optional=("bias", "residual")):
     exact = {name: value.detach().cpu().double().requires_grad_() for name, value in inputs.items()}
     d_out = torch.randn(rows, hidden).to(device, dtype)
     with torch.random.fork_rng():
-        expected = reference.layer_norm(**exact, eps=1e-12, dropout=rate)
+        expected = reference_layer_norm(**exact, eps=1e-12, dropout=rate)
     expected.backward(d_out.cpu().double())
 
     out = layer_norm_triton.layer_norm(**inputs, eps=1e-12, dropout=rate)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.sets import TORCH
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
 from bertforge.model.neighbour_start import neighbour_start

@@ -8,8 +8,7 @@ import torch
 
 from benchmarks.rows import Rows, our_loss
 from bertforge.kernels.linear import GradientSum, attach_sum
-from bertforge.kernels.reference import REFERENCE
-from bertforge.kernels.torch_set import TORCH
+from bertforge.kernels.sets import REFERENCE, TORCH
 from bertforge.kernels.triton_set import TRITON
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from bertforge.preprocessing.dask_cluster import dask_cluster
+from bertforge.preprocessing.execution.dask_cluster import dask_cluster
 from bertforge.preprocessing.settings import DaskSettings
 from support.commands import REPOSITORY, bertforge, contents
 

@@ -53,7 +53,7 @@ def _child(command, env, cwd, streams):
     os.environ.update(env, TRITON_INTERPRET="1", DS_ACCELERATOR="cpu")  # as when the server imported them
     tempfile.tempdir = None
     atexit._clear()  # the parent's
-    sys.modules["bertforge.train.launch"].subprocess = SimpleNamespace(Popen=partial(Forked, is_rank=True))
+    sys.modules["bertforge.train.distributed.launch"].subprocess = SimpleNamespace(Popen=partial(Forked, is_rank=True))
     code = 0
     try:
         _run_python(command[1:])

@@ -7,7 +7,7 @@ import logging
 import torch
 
 from bertforge.cli.commands import COMMANDS
-from bertforge.train.engine import import_deepspeed
+from bertforge.train.distributed.engine import import_deepspeed
 
 gc.disable()
 logging.getLogger().addHandler(logging.NullHandler())  # as the command does, before Beam is imported

@@ -18,9 +18,11 @@ from bertforge.cli.config import compose_settings
 from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
 from bertforge.model import batch
 from bertforge.model.encoder import Layer
-from bertforge.train import finetune, pretrain, trainer, tuning
-from bertforge.train.placement import Placement, launched_placement
-from bertforge.train.ranks import join_ranks
+from bertforge.train import trainer
+from bertforge.train.commands import finetune, pretrain
+from bertforge.train.distributed.placement import Placement, launched_placement
+from bertforge.train.distributed.ranks import join_ranks
+from bertforge.train.tuning import choice as tuning
 from support import interpreter
 
 

@@ -18,25 +18,30 @@ import torch
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
 from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
-from bertforge.kernels import attention_torch, backend
-from bertforge.kernels.candidates import Candidate
-from bertforge.kernels.dropout import DropoutDraw
+from bertforge.kernels.attention import torch_op as attention_torch
+from bertforge.kernels.dropout.torch_op import DropoutDraw
+from bertforge.kernels.selection import backend
+from bertforge.kernels.selection.candidates import Candidate
 from bertforge.kernels.sequences import Sequences
 from bertforge.model.encoder import Embeddings
 from bertforge.model.pretraining import BertForPretraining
-from bertforge.train import checkpoints, finetune, masked_rows, pretrain, trainer, tuner
-from bertforge.train.engine import WEIGHTS, Engine
-from bertforge.train.launch import run_local_ranks
-from bertforge.train.loader import read_share
-from bertforge.train.objective import Share
-from bertforge.train.placement import launched_placement
+from bertforge.train import trainer
+from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint.saver import Saver
+from bertforge.train.checkpoint.snapshot import Snapshot
+from bertforge.train.commands import finetune, pretrain
+from bertforge.train.commands.pretrain_plan import make_plan
+from bertforge.train.data.loader import read_share
+from bertforge.train.data.order import Share
+from bertforge.train.distributed.engine import WEIGHTS, Engine
+from bertforge.train.distributed.launch import run_local_ranks
+from bertforge.train.distributed.placement import launched_placement
+from bertforge.train.distributed.ranks import join_ranks
+from bertforge.train.objectives import masked_lm as masked_rows
 from bertforge.train.plan import Phase
-from bertforge.train.pretrain_plan import make_plan
-from bertforge.train.ranks import join_ranks
 from bertforge.train.run_folder import RunFolder
-from bertforge.train.saver import Saver
-from bertforge.train.snapshot import Snapshot
 from bertforge.train.steps import train_step
+from bertforge.train.tuning import tuner
 from support.commands import execute
 from support.forking import Forked
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from bertforge.tasks import embed
 from bertforge.tasks.api import Bert, UserError
-from bertforge.tasks.rows import Windows
+from bertforge.tasks.commands import embed
+from bertforge.tasks.data.rows import Windows
 from bertforge.tasks.settings import EmbedSettings
 from support.commands import bertforge, execute, hub_model, shared_corpus
 from support.task_files import sentence, write_csv

@@ -4,7 +4,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.rows import Rows, our_loss
-from bertforge.kernels.backend import select_kernels
+from bertforge.kernels.selection.backend import select_kernels
 from bertforge.model.config import BertConfig
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.train import hardware

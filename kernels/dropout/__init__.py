@@ -1,0 +1,1 @@
+"""Dropout masks that a kernel can draw again in its backward pass."""

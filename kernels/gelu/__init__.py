@@ -1,0 +1,1 @@
+"""GELU, fused with the bias before it."""

@@ -1,0 +1,95 @@
+"""The erf form of GELU, fused with the bias before it. The backward pass also sums the bias's gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bertforge.kernels.linear import ResidualLinear
+
+ROWS = 4  # of a program, unless tuning finds better
+_COLUMNS = 512
+_BACKWARD_PROGRAMS = 256  # for each block of columns
+
+
+@triton.jit
+def _bell_and_tail(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """(exp(-x²/2), the normal distribution's mass beyond |x|), from one exponential and in half of erf's instructions.
+
+    Formula 26.2.17 of Abramowitz and Stegun, with the density's constant in the coefficients. It is within 7.5e-8.
+    """
+    bell = tl.exp2(x * x * -0.7213475204444817)
+    t = tl.abs(x) * 0.2316419 + 1.0
+    t = tl.rsqrt(t * t)  # 1 / t, without a division's checks of range
+    series = ((((0.5307027143 * t - 0.7265760131) * t + 0.7107068707) * t - 0.1422483683) * t + 0.1274147959) * t
+    return bell, bell * series
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _forward(
+    X: tl.tensor, Bias: tl.tensor, Out: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+    x = tl.load(X + at, inside, 0.0).to(tl.float32) + tl.load(Bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    _, tail = _bell_and_tail(x)
+    tl.store(Out + at, tl.maximum(x, 0.0) - tl.abs(x) * tail, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward(
+    DOut: tl.tensor, X: tl.tensor, Bias: tl.tensor, DX: tl.tensor, PartialSums: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    bias = tl.load(Bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    d_bias = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first_row in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+        rows = first_row + tl.arange(0, ROWS)[:, None]
+        at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+        x = tl.load(X + at, inside, 0.0).to(tl.float32) + bias
+        bell, tail = _bell_and_tail(x)
+        slope = tl.where(x < 0, tail, 1 - tail) + x * 0.3989422804014327 * bell
+        d_x = tl.load(DOut + at, inside, 0.0).to(tl.float32) * slope
+        tl.store(DX + at, d_x, inside)
+        d_bias += d_x
+    tl.store(PartialSums + tl.program_id(0) * WIDTH + columns, tl.sum(d_bias, 0)[None, :], columns < WIDTH)
+
+
+class _BiasGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor, rows: int) -> Tensor:
+        tokens, width = x.shape
+        rows *= 16 if triton.knobs.runtime.interpret else 1  # the interpreter's cost is per program
+        ctx.grid = -(-tokens // rows), -(-width // _COLUMNS)
+        ctx.shared = {"tokens": tokens, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS}
+        out = torch.empty_like(x)
+        if tokens:
+            _forward[ctx.grid](x, bias, out, **ctx.shared)
+        ctx.save_for_backward(x, bias)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, bias = ctx.saved_tensors
+        programs = min(ctx.grid[0], _BACKWARD_PROGRAMS)
+        d_x, partial_sums = torch.empty_like(x), x.new_empty(programs, x.shape[1], dtype=torch.float32)
+        if programs:
+            _backward[programs, ctx.grid[1]](d_out.contiguous(), x, bias, d_x, partial_sums, **ctx.shared)
+        return d_x, partial_sums.sum(0).to(bias.dtype), None
+
+
+def bias_gelu(x: Tensor, bias: Tensor, rows: int = ROWS) -> Tensor:
+    """GELU(x + bias): [tokens, width] -> [tokens, width]."""
+    return _BiasGelu.apply(x.contiguous(), bias, rows)
+
+
+def expand(x: Tensor, weight: Tensor, bias: Tensor, rows: int = ROWS) -> tuple[Tensor, Tensor]:
+    projected, residual = ResidualLinear.apply(x, weight, None)
+    return bias_gelu(projected, bias, rows), residual

@@ -1,0 +1,1 @@
+"""One LAMB update on a flat slice of the weights."""

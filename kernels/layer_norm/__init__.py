@@ -1,0 +1,1 @@
+"""LayerNorm, fused with the bias, dropout and residual before it."""

@@ -1,0 +1,1 @@
+"""Choosing a device and kernels, and checking them there."""

@@ -1,0 +1,52 @@
+"""The operations that the model and LAMB use, as a set. Inputs are [tokens, width]; weights are as in `F.linear`.
+
+An operation that starts a residual branch also hands its input back. The branch must add that copy and not the input
+itself, so that the backward pass can sum the two gradients inside a matrix product.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bertforge.kernels.attention.torch_op import attend, reference_attend
+from bertforge.kernels.cross_entropy.torch_op import cross_entropy, reference_cross_entropy
+from bertforge.kernels.gelu.torch_op import expand, reference_expand
+from bertforge.kernels.lamb.torch_op import LambStep, lamb, reference_lamb
+from bertforge.kernels.layer_norm.torch_op import (
+    layer_norm,
+    project_add_norm,
+    reference_layer_norm,
+    reference_project_add_norm,
+)
+from bertforge.kernels.sequences import Sequences
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str
+    # (x, QKV weight, QKV bias, sequences, heads, dropout) -> (self-attention within each sequence, x)
+    attend: Callable[[Tensor, Tensor, Tensor, Sequences, int, float], tuple[Tensor, Tensor]]
+    # (x, weight, bias) -> (GELU(linear(x)), x)
+    expand: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    # (x, weight, bias, dropout, residual, scale, shift, eps) -> LayerNorm(dropout(linear(x)) + residual)
+    project_add_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor, Tensor, Tensor, float], Tensor]
+    # (x, scale, shift, eps) -> LayerNorm(x)
+    layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    # (logits, targets) -> (each row's loss in fp32, each row's likeliest class)
+    cross_entropy: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    lamb: Callable[[LambStep], None]
+
+
+# For CPUs, and for GPUs on which Triton does not run. Triton's set is in triton_set.py, so that it is imported late.
+TORCH = Kernels("torch", attend, expand, project_add_norm, layer_norm, cross_entropy, lamb)
+# Each operation as its definition: slow, and in any precision. From the same seed it draws Triton's dropout masks.
+REFERENCE = Kernels(
+    "reference",
+    reference_attend,
+    reference_expand,
+    reference_project_add_norm,
+    reference_layer_norm,
+    reference_cross_entropy,
+    reference_lamb,
+)

@@ -1,0 +1,1 @@
+"""`vocab`, `preprocess` and `inspect`."""

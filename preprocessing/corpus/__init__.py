@@ -1,0 +1,1 @@
+"""A corpus's files and documents: finding, dividing, splitting and counting them."""

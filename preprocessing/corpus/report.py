@@ -1,0 +1,153 @@
+"""What the corpus turned out to be: figures for the manifest, a report for its owner, and warnings."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bertforge.files.errors import UserError
+from bertforge.preprocessing.corpus import splits
+from bertforge.preprocessing.corpus.counts import Tally, Tokenized
+from bertforge.preprocessing.corpus.sources import Corpus
+from bertforge.preprocessing.corpus.splits import DUPLICATE, TRAIN, VALIDATION, DocumentTable
+from bertforge.preprocessing.settings import PreprocessSettings
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+
+_WORRYING_UNKNOWN_SHARE, _WORRYING_PIECES_A_WORD, _WORRYING_REPEATS = 0.02, 2.0, 4
+_NAMES_SHOWN = 20
+
+
+def check_usable(table: DocumentTable, corpus: Corpus, settings: PreprocessSettings) -> None:
+    usable = int(np.count_nonzero((table.fates == TRAIN) & (table.lengths > 1)))
+    if usable < splits.documents_needed(settings) and settings.pairs != "none":
+        raise UserError(
+            f"{corpus.described} gives {usable} distinct document{'' if usable == 1 else 's'} of two "
+            f"tokens or more, too few for pairs={settings.pairs}, which needs {splits.documents_needed(settings)}. "
+            "Add text, set format= if its documents were not told apart, or use pairs=none."
+        )
+
+
+def passed_over(corpus: Corpus) -> list[str]:
+    names = [path.name for path in corpus.passed_over]
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return [f"skipped as index, checksum or README files: {', '.join(names[:_NAMES_SHOWN])}{more}"] * bool(names)
+
+
+@dataclass
+class CorpusReport:
+    corpus: Corpus
+    settings: PreprocessSettings
+    tokenizer: Tokenizer
+    parts: list[Tokenized]
+    table: DocumentTable
+    repeats: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.tally = Tally.sum(part.tally for part in self.parts)
+        self._counts = np.zeros((len(self.repeats), len(self.tokenizer)), np.int64)
+        self._languages: list[Counter[str]] = [Counter() for _ in self.repeats]
+        self._lines: Counter[str] = Counter()
+        for part in self.parts:
+            self._counts[part.source] += part.counts
+            self._languages[part.source] += part.languages
+            self._lines.update(part.sampled_lines)
+        self._sampled = sum(part.sampled_documents for part in self.parts)
+        if not self._counts[:, self.tokenizer.is_ordinary].any():
+            tokenizer = self.settings.tokenizer
+            raise UserError(f"tokenizer={tokenizer} knows no word of this corpus. Make one with `bertforge vocab`.")
+
+    def _source(self, source: int) -> dict[str, Any]:
+        counts, languages = self._counts[source], self._languages[source]
+        shares = {code: round(size / languages.total(), 2) for code, size in sorted(languages.items())}
+        return {
+            "documents": int(np.count_nonzero(self.table.sources == source)),
+            "tokens": int(counts.sum()),
+            "unknown_share": round(float(counts[self.tokenizer.unk] / max(counts.sum(), 1)), 5),
+            "pieces_per_word": round(float(counts.sum() / max(counts[self.tokenizer.starts_word].sum(), 1)), 2),
+            "languages": {code: share for code, share in sorted(shares.items(), key=lambda x: -x[1]) if share},
+            "repeats_per_pass": round(float(self.repeats[source]), 4),
+        }
+
+    def statistics(self) -> dict[str, Any]:
+        table, mixed = self.table, self.repeats @ self._counts
+        ordinary = mixed[self.tokenizer.is_ordinary & (mixed > 0)]
+        percentiles = np.percentile(table.lengths, [10, 50, 90, 100], method="nearest").tolist()
+        return {
+            "fingerprint": table.fingerprint,
+            "documents": len(table.ids),
+            "duplicate_documents": table.count(DUPLICATE),
+            "validation_documents": table.count(VALIDATION),
+            "one_sentence_documents": sum(part.one_sentence_documents for part in self.parts),
+            "document_tokens": dict(zip(("10%", "median", "90%", "longest"), percentiles, strict=True)),
+            "sentences": sum(part.sentences for part in self.parts),
+            "tokens": int(self._counts.sum()),
+            "unknown_tokens": int(self._counts[:, self.tokenizer.unk].sum()),
+            "unigram_loss": round(float(ordinary @ np.log(ordinary.sum() / ordinary) / ordinary.sum()), 4),
+            "train_tokens": table.tokens(TRAIN),
+            "validation_tokens": table.tokens(VALIDATION),
+            "left_out": dict(sorted(self.tally.dropped.items())),
+            "sources": {name: self._source(source) for source, name in enumerate(self.corpus.source_names)},
+        }
+
+    def _repeated_lines(self) -> list[tuple[str, int]]:
+        """Those in at least one in a hundred of the sampled documents, and in five."""
+        repeated = [(line, count) for line, count in self._lines.items() if count >= max(5, self._sampled / 100)]
+        return sorted(repeated, key=lambda entry: (-entry[1], entry[0]))
+
+    def lines(self) -> list[str]:
+        figures = self.statistics()
+        lines = [*passed_over(self.corpus), *self.tally.lines()]
+        for name, one in figures["sources"].items():
+            languages = ", ".join(f"{code} {share:.0%}" for code, share in one["languages"].items())
+            lines.append(
+                f"{name}: language={languages}; {one['documents']:,} documents, {one['tokens']:,} tokens, "
+                f"{one['unknown_share']:.3%} [UNK], {one['pieces_per_word']} pieces a word"
+                + f"; each pass takes it {one['repeats_per_pass']:.3g} times"
+                * bool(self.corpus.weights)
+            )
+        lengths = ", ".join(f"{name} {tokens:,}" for name, tokens in figures["document_tokens"].items())
+        lines += [
+            "{documents:,} documents ({duplicate_documents:,} dropped as duplicates, {validation_documents:,} held "
+            "out), {sentences:,} sentences, {tokens:,} tokens".format(**figures),
+            f"tokens a document: {lengths}; a sentence: {figures['tokens'] / figures['sentences']:.1f} on average",
+        ]
+        for line, count in self._repeated_lines()[:5]:
+            shown = "".join(character if character.isprintable() else " " for character in line)
+            lines.append(f'repeated line, in {count / self._sampled:.0%} of the documents: "{shown}"')
+        return lines
+
+    def _source_warnings(self, name: str, one: dict[str, Any]) -> list[str]:
+        warnings, remedy = [], "Train a vocabulary on it with `bertforge vocab`, or use a multilingual one"
+        language, passes = next(iter(one["languages"]), "en"), one["repeats_per_pass"] * self.settings.dupe_factor
+        if one["unknown_share"] > _WORRYING_UNKNOWN_SHARE:
+            warnings.append(f"{one['unknown_share']:.1%} of the tokens are [UNK]. {remedy}")
+        if one["pieces_per_word"] > _WORRYING_PIECES_A_WORD:
+            warnings.append(f"the vocabulary spells its words out, in {one['pieces_per_word']} pieces each. {remedy}")
+        if language not in ("en", "zh") and self.tokenizer.normalization["strip_accents"]:
+            warnings.append(
+                f"the text is in language {language}, and the tokenizer strips accents, which may merge its letters. "
+                "`bertforge vocab strip_accents=false` keeps them"
+            )
+        if one["repeats_per_pass"] > _WORRYING_REPEATS:
+            warnings.append(f"its weight repeats it {passes:,.0f} times in the shards, so a model may memorise it")
+        if passes < 0.99:
+            warnings.append(f"its weight leaves {1 - passes:.0%} of it out of the shards. Raise dupe_factor to use it")
+        return [f"{name}: {warning}" for warning in warnings]
+
+    def warnings(self) -> list[str]:
+        figures, settings = self.statistics(), self.settings
+        warnings = [text for name, one in figures["sources"].items() for text in self._source_warnings(name, one)]
+        if (share := figures["one_sentence_documents"] / figures["documents"]) > 0.5 and settings.pairs != "none":
+            warnings.append(
+                f"{share:.0%} of the documents are one sentence, so pairs={settings.pairs} mostly joins halves of a "
+                "sentence. Use pairs=none, or set format= if the documents were not told apart rightly"
+            )
+        if (share := figures["duplicate_documents"] / figures["documents"]) > 0.3:
+            warnings.append(f"{share:.0%} of the documents are duplicates. Is the corpus in input twice?")
+        repeated = sum(len(line) * count for line, count in self._repeated_lines())
+        if (share := repeated / max(sum(len(line) * count for line, count in self._lines.items()), 1)) > 0.1:
+            warnings.append(f"about {share:.0%} of the lines recur in many documents. Remove the boilerplate first")
+        if not figures["validation_documents"] and settings.validation_share and settings.validation_tokens:
+            warnings.append("no documents could be held out, so validation is empty; raise validation_share")
+        return warnings

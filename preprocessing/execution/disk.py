@@ -1,0 +1,65 @@
+"""How much disk a job will need, and whether there is that much."""
+
+import os
+import shutil
+from collections import Counter
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, cast
+
+from bertforge.files.errors import ResumableError, UserError
+from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
+from bertforge.preprocessing.execution.scratch import Scratch
+from bertforge.preprocessing.readers.formats import cut_file, parse_section
+from bertforge.preprocessing.settings import PreprocessSettings
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
+
+_USUAL_TOKENS_A_BYTE = 0.25
+_WORTH_SAMPLING = 1 << 23  # bytes of text
+_ROW_FILL = 0.75
+
+
+def _tokens_a_byte(file: CorpusFile, tokenizer: Tokenizer) -> float:
+    """Judged by the file's first section: most of a MediaWiki dump is markup."""
+    if file.text_size >= _WORTH_SAMPLING:
+        with suppress(UserError, StopIteration), closing(cast(Any, cut_file(file.path, file.options))) as sections:
+            section = next(sections)
+            if section.text:
+                paragraphs = [paragraph for document in parse_section(section, file.options) for paragraph in document]
+                return len(tokenizer.encode(paragraphs)[0]) / len(section.text.encode())
+    return _USUAL_TOKENS_A_BYTE
+
+
+def estimate_tokens(corpus: Corpus, tokenizer: Tokenizer) -> int:
+    largest = {file.source: file for file in sorted(corpus.files, key=lambda file: file.text_size)}
+    return int(sum(corpus.text_size(source) * _tokens_a_byte(file, tokenizer) for source, file in largest.items()))
+
+
+def bytes_needed(tokens: int, settings: PreprocessSettings, tokenizer: Tokenizer) -> tuple[int, int]:
+    """(shards, temporary files)"""
+    width, marked_width = tokenizer.dtype().itemsize, marked_dtype(tokenizer)().itemsize
+    rows = sum(tokens / (_ROW_FILL * (seq_len - 3)) for seq_len in settings.seq_len) * settings.dupe_factor
+    copied = tokens * len(settings.seq_len) * settings.dupe_factor
+    shards = copied * (width + 1 / 8 + settings.mask_rate * (2 + width)) + rows * (35 + 3 * width)
+    return int(shards), int((copied + tokens) * marked_width + rows * 24)
+
+
+def _held(folder: Path) -> int:
+    return sum(os.path.getsize(Path(parent, name)) for parent, _, names in os.walk(folder) for name in names)
+
+
+def check_disk(tokens: int, settings: PreprocessSettings, tokenizer: Tokenizer, scratch: Scratch) -> str:
+    """Returns what to tell the user, unless it is an error."""
+    shards, temporary = bytes_needed(tokens, settings, tokenizer)
+    is_inside = scratch.built in scratch.work.parents
+    needed: Counter[int] = Counter()  # by file system
+    needed[scratch.built.stat().st_dev] += shards - _held(scratch.built)
+    needed[scratch.work.stat().st_dev] += temporary - (0 if is_inside else _held(scratch.work))
+    for folder, setting in ((scratch.built, f"out={settings.out}"), (scratch.work, f"scratch={settings.scratch}")):
+        need, free = needed[folder.stat().st_dev], shutil.disk_usage(folder).free
+        if need > free and settings.check_disk:
+            raise ResumableError(
+                f"the job needs about {need / 1e9:.3g} GB more at {setting}, which has {free / 1e9:.3g} GB free. Free "
+                "some, lower dupe_factor, put scratch= on another disk, or try anyway with check_disk=false."
+            )
+    return f"disk: about {shards / 1e9:.2g} GB for the shards and {temporary / 1e9:.2g} GB while the job runs"

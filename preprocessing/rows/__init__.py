@@ -1,0 +1,1 @@
+"""From a document's tokens to rows: chunks, pairs and masks."""

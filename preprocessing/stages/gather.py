@@ -1,0 +1,64 @@
+"""The last stage of `preprocess`: collecting one bucket's chunks, pairing and masking them, and writing a shard."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from bertforge.preprocessing import ragged
+from bertforge.preprocessing.rows import masks
+from bertforge.preprocessing.rows.pairs import Segments, join, label_pairs
+from bertforge.preprocessing.settings import PreprocessSettings
+from bertforge.preprocessing.shards.format import BATCH_ROWS, ShardEntry, schema, write_shard
+from bertforge.preprocessing.stages.scatter import Pass, chunk_schema
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
+
+
+@dataclass(frozen=True)
+class Bucket:
+    of: Pass
+    number: int
+    extents: np.ndarray  # [chunk files, 2]: where its record batch starts and stops in each
+    shard: Path
+
+
+def _read_chunks(bucket: Bucket, files: list[Path], schema: pa.Schema) -> pa.Table:
+    batches = []
+    for path, (start, stop) in zip(files, bucket.extents.tolist(), strict=True):
+        with pa.OSFile(str(path)) as file:
+            batches.append(pa.ipc.read_record_batch(pa.py_buffer(file.read_at(stop - start, start)), schema))
+    return pa.Table.from_batches(batches)
+
+
+def _rows(chunks: pa.Table, bucket: Bucket, settings: PreprocessSettings, tokenizer: Tokenizer) -> Iterator[dict]:
+    """The columns of each of the shard's record batches. One is small enough to stay in the processor's cache."""
+    rng = np.random.default_rng([bucket.of.seed, bucket.number])
+    tokens, chunk_lengths = ragged.from_arrow(chunks["tokens"])
+    tokens = np.append(tokens, np.array([tokenizer.cls << 1, tokenizer.sep << 1], tokens.dtype))
+    starts, documents = ragged.offsets_of(chunk_lengths)[:-1], chunks["document"].to_numpy()
+    a_lengths = chunks["a_length"].to_numpy().astype(np.int64)
+    order = np.argsort(chunks["key"].to_numpy(), kind="stable")
+    a = Segments(starts, a_lengths, documents).take(order)
+    b = Segments(starts + a_lengths, chunk_lengths - a_lengths, documents).take(order)
+    a, b, labels = label_pairs(settings.pairs, a, b, chunks["source"].to_numpy()[order], bucket.of.room, rng)
+
+    masking = masks.Masking(settings.masking, settings.mask_rate)
+    for first in range(0, len(order), BATCH_ROWS):
+        rows = slice(first, first + BATCH_ROWS)
+        marked, lengths = join(tokens, a.take(rows), b.take(rows))
+        ids, word_starts = (marked >> 1).astype(tokenizer.dtype, copy=False), marked & 1 == 0
+        noise = rng.integers(0, 1 << 32, len(ids), np.uint32)
+        yield masks.masked_columns(ids, word_starts, lengths, noise, masking, tokenizer) | {
+            "word_starts": ragged.to_arrow(word_starts, lengths),
+            "b_start": a.lengths[rows] + 2,
+            "next_sentence_label": labels[rows],
+            "doc_a": a.documents[rows],
+            "doc_b": b.documents[rows],
+        }
+
+
+def gather(bucket: Bucket, files: list[Path], settings: PreprocessSettings, tokenizer: Tokenizer) -> ShardEntry:
+    chunks = _read_chunks(bucket, files, chunk_schema(marked_dtype(tokenizer)))
+    return write_shard(bucket.shard, schema(tokenizer), _rows(chunks, bucket, settings, tokenizer))

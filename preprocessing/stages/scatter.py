@@ -1,0 +1,128 @@
+"""The second stage of `preprocess`: cutting documents into chunks, and dealing those to buckets at random.
+
+With `gather`, it shuffles the whole corpus through files, in flat memory.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from bertforge.files.outputs import new_file
+from bertforge.files.processes import process_name
+from bertforge.preprocessing import ragged
+from bertforge.preprocessing.corpus.counts import TokenBlock
+from bertforge.preprocessing.corpus.splits import TRAIN, VALIDATION, DocumentTable
+from bertforge.preprocessing.draws import draw, uniform
+from bertforge.preprocessing.rows.chunks import Chunks, Documents, cut_chunks
+from bertforge.preprocessing.settings import PreprocessSettings
+from bertforge.preprocessing.stages.tokenize import read_block
+
+BUCKET_TOKENS = 1 << 24
+_MOST_ITEM_TOKENS, _FEWEST_ITEM_TOKENS = 1 << 24, 1 << 18
+_TABLE = "documents.npy"
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One pass over one split at one length. Its buckets are numbered from `first_bucket` across the whole job."""
+
+    seq_len: int
+    room: int  # tokens of text in a row
+    fate: int
+    number: int
+    seed: int
+    first_bucket: int
+    buckets: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Documents that follow each other, and the blocks that hold them."""
+
+    documents: slice
+    blocks: list[tuple[Path, int]]
+    tokens_before: int  # in the first block
+
+
+def plan_passes(table: DocumentTable, settings: PreprocessSettings) -> list[Pass]:
+    passes: list[Pass] = []
+    for seq_len in settings.seq_len:
+        room = seq_len - (2 if settings.pairs == "none" else 3)
+        for fate, repeats in ((TRAIN, settings.dupe_factor), (VALIDATION, 1)):
+            buckets = math.ceil(table.tokens(fate) / BUCKET_TOKENS)
+            for number in range(repeats if buckets else 0):
+                first_bucket = passes[-1].first_bucket + passes[-1].buckets if passes else 0
+                seed = int(draw(settings.seed, seq_len, fate, number)[0])
+                passes.append(Pass(seq_len, room, fate, number, seed, first_bucket, buckets))
+    return passes
+
+
+def plan_stretches(
+    blocks: list[TokenBlock], table: DocumentTable, repeats: np.ndarray, workers: int, scratch: Path
+) -> Iterator[tuple[int, Stretch]]:
+    """(bytes, stretch) for stretches of about equal work. Leaves the table in `scratch` for the workers."""
+    np.save(scratch / _TABLE, np.rec.fromarrays([table.ids, table.lengths, table.sources, table.fates]))
+    work = ragged.offsets_of(table.lengths * np.ceil(repeats)[table.sources].astype(np.int64))
+    count = workers * math.ceil(work[-1] / _MOST_ITEM_TOKENS / workers)
+    count = min(count, math.ceil(work[-1] / _FEWEST_ITEM_TOKENS))
+    firsts = ragged.offsets_of(np.array([len(block.lengths) for block in blocks]))
+    for start, stop in itertools.pairwise(np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1)))):
+        first, last = np.searchsorted(firsts, [start, stop - 1], side="right") - 1
+        held = [(block.path, block.batch) for block in blocks[first : last + 1]]
+        stretch = Stretch(slice(start, stop), held, int(table.lengths[firsts[first] : start].sum()))
+        yield 2 * int(work[stop] - work[start]), stretch
+
+
+def chunk_schema(dtype: np.dtype | type) -> pa.Schema:
+    tokens = pa.list_(pa.from_numpy_dtype(dtype))
+    return pa.schema(
+        {"tokens": tokens, "a_length": pa.uint16(), "source": pa.uint16(), "document": pa.uint64(), "key": pa.uint64()}
+    )
+
+
+def _pass_chunks(text: Documents, repeats: np.ndarray, one: Pass, settings: PreprocessSettings) -> Chunks:
+    """`repeats` is by document: how often it is in a pass, which need not be a whole number."""
+    copies = np.repeat(np.arange(len(repeats)), np.ceil(repeats).astype(np.int64))
+    copy_numbers = np.arange(len(copies)) - np.searchsorted(copies, copies)
+    seeds = draw(one.seed, copy_numbers)
+    chunks = cut_chunks(text.take(copies), one.room, settings.pairs != "none", settings.short_rows, seeds)
+    documents = copies[chunks.documents]
+    # A row's worth of text keeps its phase from pass to pass, so what one pass leaves out is in the next.
+    phase = uniform(settings.seed, text.ids[documents], (chunks.starts - text.starts[documents]) // one.room)
+    due = np.floor(phase + (one.number + 1) * repeats[documents]) - np.floor(phase + one.number * repeats[documents])
+    kept = copy_numbers[chunks.documents] < due
+    return Chunks(documents[kept], chunks.starts[kept], chunks.lengths[kept], chunks.a_lengths[kept], chunks.keys[kept])
+
+
+def scatter(
+    stretch: Stretch, passes: list[Pass], repeats: np.ndarray, settings: PreprocessSettings, scratch: Path
+) -> tuple[Path, np.ndarray]:
+    """Writes one record batch per bucket, end to end. Returns the file, and the offsets at which they lie in it."""
+    table = np.load(scratch / _TABLE, mmap_mode="r")[stretch.documents]
+    ids, lengths, sources, fates = (np.array(table[name]) for name in table.dtype.names)
+    tokens, sentence_lengths = map(np.concatenate, zip(*itertools.starmap(read_block, stretch.blocks), strict=True))
+    bounds, sentence_bounds = ragged.offsets_of(lengths) + stretch.tokens_before, ragged.offsets_of(sentence_lengths)
+    is_word_bound = np.append(tokens & 1 == 0, True)
+    is_word_bound[sentence_bounds] = True
+    everything = Documents(ids, bounds[:-1], bounds[1:], sentence_bounds, np.flatnonzero(is_word_bound))
+
+    path, schema, offsets = scratch / f"chunks-{stretch.documents.start}", chunk_schema(tokens.dtype), [0]
+    with new_file(path, process_name()) as temporary, temporary.open("wb") as file:
+        for one in passes:
+            own = np.flatnonzero(fates == one.fate)
+            own_repeats = repeats[sources[own]] if one.fate == TRAIN else np.ones(len(own))
+            chunks = _pass_chunks(everything.take(own), own_repeats, one, settings)
+            bucket_of = (chunks.keys % np.uint64(one.buckets)).astype(np.int64)
+            order = np.argsort(bucket_of, kind="stable")
+            documents, sizes = own[chunks.documents[order]], chunks.lengths[order]
+            lists = ragged.to_arrow(ragged.take_ranges(tokens, chunks.starts[order], sizes), sizes)
+            columns = [lists, chunks.a_lengths[order], sources[documents], ids[documents], chunks.keys[order]]
+            batch = pa.record_batch(columns, schema=schema)
+            for start, stop in itertools.pairwise(np.searchsorted(bucket_of[order], np.arange(one.buckets + 1))):
+                offsets.append(offsets[-1] + file.write(batch[start:stop].serialize()))
+    return path, np.array(offsets)

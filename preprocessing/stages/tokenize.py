@@ -1,0 +1,102 @@
+"""The first stage of `preprocess`: documents to sentences to ids, in blocks that bound a worker's memory."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from bertforge.files.outputs import new_file
+from bertforge.files.processes import process_name
+from bertforge.preprocessing import ragged
+from bertforge.preprocessing.corpus import languages
+from bertforge.preprocessing.corpus.counts import TokenBlock, Tokenized
+from bertforge.preprocessing.corpus.work_items import Reading
+from bertforge.preprocessing.readers.documents import Document
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
+
+BLOCK_BYTES = 1 << 24
+_LINE_CHARACTERS = 120  # that tell one repeated line from another
+
+
+def read_block(path: Path, batch: int) -> tuple[np.ndarray, np.ndarray]:
+    """(all marked tokens, every sentence's length)"""
+    with pa.OSFile(str(path)) as file:
+        return ragged.from_arrow(pa.ipc.open_file(file).get_batch(batch)["sentences"])
+
+
+@dataclass
+class _Text:
+    """A section's documents."""
+
+    file_index: int
+    language: str
+    documents: list[Document]
+    sentences: pa.Array
+    sentence_counts: list[int]
+
+
+def _blocks(reading: Reading, result: Tokenized) -> Iterator[list[_Text]]:
+    block: list[_Text] = []
+    size = 0
+    for file, documents in result.tally.read(reading):
+        language = languages.detect_language(documents) if file.options.language == "auto" else file.options.language
+        split = [languages.split_sentences(document, language) for document in documents]
+        sentences = pa.array([sentence for document in split for sentence in document], pa.large_string())
+        result.languages[language] += sentences.nbytes
+        block.append(_Text(file.index, language, documents, sentences, list(map(len, split))))
+        if (size := size + sentences.nbytes) >= BLOCK_BYTES:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _marked(ids: np.ndarray, sentence_bounds: np.ndarray, block: list[_Text], tokenizer: Tokenizer) -> np.ndarray:
+    continues = ~tokenizer.starts_word[ids]
+    characters = tokenizer.han_characters[ids]
+    sizes = np.diff(sentence_bounds[ragged.offsets_of(np.array([len(text.sentences) for text in block]))])
+    characters[np.repeat([not languages.has_chinese_words(text.language) for text in block], sizes)] = 0
+    continues[languages.word_continuations(characters, sentence_bounds)] = True
+    return ids.astype(marked_dtype(tokenizer)) << 1 | continues
+
+
+def _tokenize_block(
+    block: list[_Text], tokenizer: Tokenizer, result: Tokenized, path: Path, sampled: float
+) -> pa.Array:
+    ids, sentence_lengths = tokenizer.encode(pa.concat_arrays([text.sentences for text in block]))
+    sentence_bounds = ragged.offsets_of(sentence_lengths)
+    first_sentences = ragged.offsets_of(np.concatenate([text.sentence_counts for text in block]))
+    bounds = sentence_bounds[first_sentences]
+    filled = np.flatnonzero(np.diff(bounds))
+    digests = b"".join(hashlib.sha256(ids[bounds[i] : bounds[i + 1]].data).digest()[:8] for i in filled)
+    hashes = np.frombuffer(digests, np.uint64)
+    file_indexes = np.repeat([text.file_index for text in block], [len(text.documents) for text in block])
+    result.blocks.append(TokenBlock(path, len(result.blocks), file_indexes[filled], np.diff(bounds)[filled], hashes))
+
+    sentence_counts = np.diff(ragged.offsets_of(sentence_lengths > 0)[first_sentences])
+    result.sentences += int(sentence_counts.sum())
+    result.one_sentence_documents += int(np.count_nonzero(sentence_counts == 1))
+    result.tally.dropped["documents with no token"] += len(sentence_counts) - len(filled)
+    result.counts += np.bincount(ids, minlength=len(tokenizer))
+    documents = [document for text in block for document in text.documents]
+    for index in filled[hashes < sampled * 2.0**64]:  # by content, so that workers do not matter
+        result.sampled_lines.update({paragraph[:_LINE_CHARACTERS] for paragraph in documents[index]})
+        result.sampled_documents += 1
+    return ragged.to_arrow(_marked(ids, sentence_bounds, block, tokenizer), sentence_lengths[sentence_lengths > 0])
+
+
+def tokenize(reading: Reading, tokenizer: Tokenizer, sampled: float) -> Tokenized:
+    """`sampled` is the share of the documents whose lines are counted."""
+    result = Tokenized(reading.files[0].source, np.zeros(len(tokenizer), np.int64))
+    path = reading.scratch / f"tokens-{reading.name}.arrow"
+    schema = pa.schema({"sentences": pa.list_(pa.from_numpy_dtype(marked_dtype(tokenizer)))})
+    with new_file(path, process_name()) as temporary, pa.ipc.new_file(str(temporary), schema) as writer:
+        for block in _blocks(reading, result):
+            writer.write_batch(
+                pa.record_batch([_tokenize_block(block, tokenizer, result, path, sampled)], schema=schema)
+            )
+            block.clear()
+    return result

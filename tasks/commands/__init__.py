@@ -1,0 +1,1 @@
+"""`evaluate`, `predict`, `embed` and `fill-mask`."""

@@ -1,0 +1,71 @@
+"""`bertforge fill-mask`: the likeliest tokens for each [MASK] in a text."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bertforge.files.errors import UserError
+from bertforge.files.text import read_lines
+from bertforge.kernels.sequences import to_device
+from bertforge.model.batch import Batch
+from bertforge.model.config import Head
+from bertforge.preprocessing.ragged import offsets_of
+from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS
+from bertforge.tasks.data.rows import device_of
+from bertforge.tasks.settings import FillMaskSettings, InferenceSettings
+from bertforge.tasks.trained import Trained
+
+MASK = SPECIAL_TOKENS["mask"]
+
+
+def _texts(settings: FillMaskSettings) -> dict[str, str]:
+    """Each text, under the words that say where it came from."""
+    if settings.text is not None and settings.input is None:
+        return {"text": settings.text}
+    if settings.text is not None or settings.input is None:
+        raise UserError(f'give either text="a {MASK} to fill" or input=FILE.')
+    lines = read_lines(Path(settings.input).expanduser())
+    if not any(map(str.strip, lines)):
+        raise UserError(f"input={settings.input} is empty. Give one text a line.")
+    return {f"{settings.input}, line {number}": line for number, line in enumerate(lines, 1) if line.strip()}
+
+
+class MaskFiller:
+    def __init__(self, trained: Trained, machine: InferenceSettings) -> None:
+        if any(name.startswith("cls.predictions") for name in trained.lacking(Head())):
+            raise UserError(f"{trained.source} has no masked-LM head. Use a pretrained model, not a fine-tuned one.")
+        self._tokenizer, self._model = trained.tokenizer, trained.load(Head(), machine)
+
+    def encode(self, place: str, text: str) -> np.ndarray:
+        if MASK not in text:
+            raise UserError(f"{place}: there is no {MASK}. Write it, in capitals, where a token is to be filled in.")
+        tokenizer, longest = self._tokenizer, self._model.config.max_positions
+        ids, lengths = tokenizer.encode(text.split(MASK))
+        row = np.insert(
+            ids, offsets_of(lengths), [tokenizer.cls, *[tokenizer.mask] * (len(lengths) - 1), tokenizer.sep]
+        )
+        if len(row) > longest:
+            raise UserError(
+                f"{place}: {len(row)} tokens, but the model has only {longest} positions. Shorten the text."
+            )
+        return row
+
+    @torch.no_grad()
+    def fill(self, row: np.ndarray, top: int) -> list[list[tuple[str, float]]]:
+        """For each mask, the likeliest (piece, probability), with the other masks still in place."""
+        pieces, device, length = self._tokenizer.pieces, device_of(self._model), np.array([len(row)])
+        masked = to_device(np.flatnonzero(row == self._tokenizer.mask), device)
+        logits, _ = self._model(Batch.of(row, length, length, device), masked)
+        best = logits.float().softmax(-1)[:, : len(pieces)].topk(min(top, len(pieces)))
+        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        return [[(pieces[index], chance) for index, chance in zip(*own, strict=True)] for own in ranked]
+
+
+def run(settings: FillMaskSettings) -> None:
+    texts, filler = _texts(settings), MaskFiller(Trained.open(settings.init), settings)
+    rows = [filler.encode(place, text) for place, text in texts.items()]
+    for text, row in zip(texts.values(), rows, strict=True):
+        print(text)
+        for candidates in filler.fill(row, settings.top):
+            print("  " + "  ".join(f"{piece} {chance:.4f}" for piece, chance in candidates))

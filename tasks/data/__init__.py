@@ -1,0 +1,1 @@
+"""A task's examples, from a table's columns to the model's rows."""

@@ -1,0 +1,1 @@
+"""Each kind of task: its reader, decoding and scores."""

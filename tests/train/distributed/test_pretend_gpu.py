@@ -1,0 +1,85 @@
+"""The GPU's code path, through the real engine, on a device that refuses misplaced tensors and notes every wait."""
+
+import json
+import sys
+
+import pytest
+
+from support import ranks
+from support.commands import REPOSITORY, execute, read_metrics
+
+OWN_STEP = ["lamb", "adamw", "muon"]
+
+
+def on_pretend_gpus(count, jobs, folder):
+    """Each rank's outcomes."""
+    rank = [sys.executable, "-m", "benchmarks.pretend_cuda", "support.pretend_jobs", str(folder), json.dumps(jobs)]
+    launch = f"from bertforge.train.distributed.launch import run_local_ranks; run_local_ranks({rank!r}, {count})"
+    execute([sys.executable, "-c", launch], cwd=REPOSITORY, PYTHONPATH=REPOSITORY / "tests", XDG_CACHE_HOME=folder)
+    return [json.loads((folder / f"rank-{number}.json").read_text()) for number in range(count)]
+
+
+@pytest.fixture(scope="module")
+def job(small_job):
+    sizes = ["steps=3", "batch_size=4", "micro_batch_tokens=40", "checkpoint.every=1", "validation.every=0"]
+    return [*small_job, *sizes, "model.dropout=0", "optimizer.lr=3e-3", "wandb.mode=disabled", "peak_tflops=1"]
+
+
+@pytest.fixture(scope="module")
+def two_ranks(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretend")
+    plain = ["pretrain", *job, "tune=false", "kernels=torch"]
+    jobs = {name: [*plain, f"optimizer={name}"] for name in OWN_STEP}
+    jobs |= {f"zero {stage}": [*plain, "optimizer=lamb", f"zero={stage}"] for stage in (2, 3)}
+    jobs["triton"] = ["pretrain", *job, "tune=false", "optimizer=lamb"]
+    return folder, on_pretend_gpus(2, jobs, folder)
+
+
+@pytest.fixture(scope="module")
+def one_rank(job, small_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretend")
+    (folder / "task.csv").write_text("text,label\n" + "a class,yes\nthe object,no\n" * 10)
+    task = ["finetune", f"init={small_model}", "task=classify", f"data={folder}/task.csv", "steps=3", "batch_size=4"]
+    plain = ["pretrain", *job, "tune=false", "kernels=torch"]
+    jobs = dict.fromkeys(["unpinned copy", "peeking", "ids on the host"], plain)
+    jobs["tuned"] = ["pretrain", *job, "model.dropout=0.1", "activation_checkpointing=true", "optimizer=lamb"]
+    jobs["finetune"] = [*task, "kernels=torch", "wandb.mode=disabled", "peak_tflops=1"]
+    return folder, on_pretend_gpus(1, jobs, folder)[0]
+
+
+def waits_only_for_the_update(steps):
+    return len(steps) == 2 and all(len(waits) == 1 and "flat_step.py" in waits[0] for waits in steps)
+
+
+@pytest.mark.parametrize("name", [*OWN_STEP, "triton"])
+def test_a_step_and_its_save_wait_once_on_every_rank(name, two_ranks):
+    for outcomes in two_ranks[1]:
+        assert waits_only_for_the_update(outcomes[name]), outcomes[name]
+
+
+def test_every_stage_and_optimizer_follows_fp32_on_the_cpu(two_ranks, job, tmp_path):
+    ranks.on_ranks(1, ranks.jobs, [[*job, f"optimizer={name}", f"out={tmp_path}/{name}"] for name in OWN_STEP])
+    for name in two_ranks[1][0]:
+        expected = read_metrics(tmp_path / (name if name in OWN_STEP else "lamb"))
+        for row, wanted in zip(read_metrics(two_ranks[0] / name), expected, strict=True):
+            assert row["loss"] == pytest.approx(wanted["loss"], rel=0.003), name
+            assert row["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=0.03), name
+
+
+def test_a_run_tunes_itself_by_default_and_only_the_kernel_that_needs_a_real_gpu_is_dropped(one_rank):
+    folder, outcomes = one_rank
+    (tuning,) = json.loads((folder / "tuned/tuning.json").read_text())["tunings"]
+    assert [one["name"] for trials in tuning["trials"].values() for one in trials if one["problem"]] == ["torch flash"]
+    assert len(tuning["trials"]["attend"]) == 12 and waits_only_for_the_update(outcomes["tuned"])
+
+
+def test_fine_tuning_waits_once_a_step(one_rank):
+    folder, outcomes = one_rank
+    assert waits_only_for_the_update(outcomes["finetune"]) and (folder / "finetune/tuning.json").exists()
+
+
+def test_a_tensor_on_the_wrong_device_and_hidden_waits_are_caught(one_rank):
+    outcomes = one_rank[1]
+    assert "on cuda:0 and on the CPU" in outcomes["ids on the host"]
+    for name in ("unpinned copy", "peeking"):
+        assert any("pretend_jobs.py" in wait for wait in outcomes[name][0]), outcomes[name]

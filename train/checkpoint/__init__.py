@@ -1,0 +1,1 @@
+"""Writing, finding and exporting checkpoints, and starting from another model."""

@@ -1,0 +1,143 @@
+"""Checkpoints: a Hugging Face folder plus the optimizer's moments under the same names, so any ranks can load one."""
+
+import json
+import logging
+import re
+import shutil
+import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bertforge.files import outputs
+from bertforge.files.errors import UserError
+from bertforge.files.text import read_json
+from bertforge.model import huggingface
+from bertforge.model.config import BertConfig
+from bertforge.model.tensor_files import InParts, write_tensors
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE, BEST = "state.json", "best"
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=step_of)
+
+
+def write_checkpoint(
+    target: Path,
+    config: BertConfig,
+    tokenizer: Tokenizer,
+    weights: Mapping[str, Tensor | InParts],
+    moments: Mapping[str, Mapping[str, InParts]],
+    state: dict[str, Any],
+) -> None:
+    with outputs.new_folder(target) as temporary:
+        known = {huggingface.WEIGHTS: huggingface.write_model(temporary, config, weights)}
+        # Later positions are untrained, so the tokenizer should warn of, or truncate, longer texts.
+        tokenizer.save(temporary, state["longest_trained"])
+        for name, tensors in moments.items():
+            known[f"{name}.safetensors"] = write_tensors(temporary / f"{name}.safetensors", tensors)
+        checksums = {path.name: known.get(path.name) or _checksum(path) for path in sorted(temporary.iterdir())}
+        state = {"format_version": FORMAT_VERSION, **state, "crc32": checksums}
+        outputs.write_json(temporary / STATE, state | {"own_crc32": zlib.crc32(json.dumps(state).encode())})
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    return read_json(checkpoint / STATE)
+
+
+def read_moment(checkpoint: Path, name: str) -> dict[str, Tensor]:
+    return huggingface.read_tensors(checkpoint / f"{name}.safetensors")
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    try:
+        state = read_state(checkpoint)
+    except (UserError, FileNotFoundError):
+        state = {}
+    if state.pop("own_crc32", None) != zlib.crc32(json.dumps(state).encode()):
+        return f"{checkpoint / STATE} is missing or damaged"
+    if (version := state.get("format_version")) != FORMAT_VERSION:
+        raise UserError(f"{checkpoint}: checkpoint format {version}, but this release reads 1. Upgrade Bertforge.")
+    for name, checksum in state["crc32"].items():
+        if not (checkpoint / name).is_file() or _checksum(checkpoint / name) != checksum:
+            return f"{checkpoint / name} is missing or does not match its checksum"
+    return None
+
+
+def latest_sound(folder: Path) -> Path | None:
+    """The latest checkpoint that passes its checksums; None if there are no checkpoints at all."""
+    passed_over = []
+    for checkpoint in reversed(list_checkpoints(folder)):
+        if damage := find_damage(checkpoint):
+            passed_over.append(damage)
+            continue
+        for damage in passed_over:
+            log.warning("%s; taking %s instead", damage, checkpoint.name)
+        return checkpoint
+    if passed_over:
+        raise UserError(f"{passed_over[0]}, and no earlier checkpoint is sound. Restore it, or choose another out.")
+    return None
+
+
+def find_checkpoint(given: str, setting: str) -> Path:
+    """The checkpoint that the user named, or the latest sound one of the run that they named."""
+    path = Path(given).expanduser()
+    if (path / STATE).exists():
+        if damage := find_damage(path):
+            raise UserError(f"{damage}. Name an earlier checkpoint.")
+        return path
+    if latest := latest_sound(path / "checkpoints") or latest_sound(path):
+        return latest
+    raise UserError(f"{setting}={given} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
+
+
+def set_aside_later(folder: Path, step: int) -> None:
+    """Frees the names of the damaged checkpoints after `step`, without destroying what they hold."""
+    for checkpoint in list_checkpoints(folder):
+        if step_of(checkpoint) > step:
+            aside = checkpoint.with_suffix(".damaged")
+            shutil.rmtree(aside, ignore_errors=True)
+            checkpoint.rename(aside)
+
+
+def remove_leftovers(folder: Path) -> None:
+    for leftover in folder.glob(f".*step-*{outputs.PARTIAL}"):
+        shutil.rmtree(leftover)
+
+
+def prune(folder: Path, keep: int, phase_ends: Collection[int], best: int | None) -> None:
+    if best is not None:
+        with suppress(OSError):  # a convenience, and not every file system has links
+            link = folder / f".{BEST}{outputs.PARTIAL}"
+            link.unlink(missing_ok=True)
+            link.symlink_to(path_of(folder, best).name)
+            link.replace(folder / BEST)
+    for checkpoint in list_checkpoints(folder)[:-keep]:
+        if step_of(checkpoint) not in (*phase_ends, best):
+            # Renamed first, so that a crash cannot leave half of it under its own name.
+            checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{outputs.PARTIAL}"))
+    remove_leftovers(folder)

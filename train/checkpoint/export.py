@@ -1,0 +1,80 @@
+"""A checkpoint as a Hugging Face folder, with a model card that names no path of the machine that trained it."""
+
+import logging
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from bertforge.files import outputs
+from bertforge.files.hub import ModelSource
+from bertforge.model import huggingface
+from bertforge.model.config import BertConfig
+from bertforge.model.huggingface import CLASSES
+from bertforge.model.published import count_parameters
+from bertforge.preprocessing.tokenizer.loading import load_tokenizer
+from bertforge.train.checkpoint import checkpoints
+
+log = logging.getLogger(__name__)
+
+_PIPELINES = {"pretraining": "fill-mask", "tokens": "token-classification", "span": "question-answering"}
+
+
+def model_card(config: BertConfig, lowercase: bool, state: dict[str, Any]) -> str:
+    job, validation = state["job"], state["validation"]
+    is_hub_name = job["init"] and re.fullmatch(r"[\w-]+/[\w.-]+", job["init"]) and not os.path.exists(job["init"])
+    facts = {
+        "Parameters": f"{count_parameters(config):,}",
+        "Layers, width, heads": f"{config.layers}, {config.hidden}, {config.heads}",
+        "Vocabulary": f"{config.vocab_size:,} pieces, {'uncased' if lowercase else 'cased'}",
+        "Longest length trained": f"{state['longest_trained']} tokens, of {config.max_positions} positions",
+        "Started from": f"`{job['init']}`" if is_hub_name else "a trained model" if job["init"] else "random weights",
+        "Steps": f"{state['step']:,} of {state['last_step']:,}",
+        "Tokens seen": f"{state['tokens']:,}",
+        "Optimizer": f"{job['optimizer.name']}, peak rate {job['optimizer.lr']:g}, batches of {job['batch_size']:,}",
+    }
+    head = config.head
+    pipeline, loader = _PIPELINES.get(head.kind, "text-classification"), CLASSES[head.kind]
+    if head.outputs:
+        facts |= {
+            "Task": str(head.task),
+            **{f"Dev {name}": f"{value:.2f}" for name, value in (validation or {}).items()},
+        }
+    elif validation:
+        facts["Latest validation masked-LM loss"] = f"{validation['mlm_loss']:.3f}"
+    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+    return f"""---
+library_name: transformers
+pipeline_tag: {pipeline}
+tags: [bert]
+---
+
+# A BERT {"fine-tuned" if head.outputs else "pretrained"} with Bertforge
+
+| | |
+|---|---|
+{table}
+
+Positions past the longest length trained hold no knowledge, so the tokenizer's `model_max_length` stops there.
+
+```python
+from transformers import AutoTokenizer, {loader}
+
+tokenizer, model = AutoTokenizer.from_pretrained(folder), {loader}.from_pretrained(folder)
+```
+
+Before you publish it, describe the data and its licence here: Bertforge knows neither.
+"""
+
+
+def export_checkpoint(checkpoint: Path, out: Path) -> None:
+    source, state = ModelSource(str(checkpoint), "checkpoint"), checkpoints.read_state(checkpoint)
+    tokenizer = load_tokenizer(source)
+    with outputs.new_folder(out) as temporary:
+        for name in (huggingface.CONFIG, huggingface.WEIGHTS):
+            shutil.copyfile(checkpoint / name, temporary / name)
+        tokenizer.save(temporary, state["longest_trained"])
+        card = model_card(huggingface.read_config(source), tokenizer.normalization["do_lower_case"], state)
+        outputs.write_text(temporary / "README.md", card)
+    log.info("wrote the model to %s", out)

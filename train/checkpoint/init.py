@@ -1,0 +1,38 @@
+"""`init=`: a trained model to go on from, and how it must grow to fit this run."""
+
+import dataclasses
+
+from torch import Tensor
+
+from bertforge.model import huggingface
+from bertforge.model.config import BertConfig, Head
+from bertforge.model.growing import grow_weights
+from bertforge.preprocessing.tokenizer.encoding import CONTINUATION, Tokenizer
+from bertforge.tasks.trained import Trained
+
+
+class Origin(Trained):
+    def new_ids(self, tokenizer: Tokenizer) -> list[int] | None:
+        """The pieces that `tokenizer` appends or puts in unused places; None if it differs in any other way."""
+        old, new = self.tokenizer, tokenizer
+        if not (old.is_wordpiece and new.is_wordpiece):
+            return [] if new.fingerprint == old.fingerprint else None
+        if new.normalization != old.normalization or len(new) < len(old):
+            return None
+        changed = [index for index, piece in enumerate(old.pieces) if new.pieces[index] != piece]
+        if not all(old.pieces[index].startswith("[unused") for index in changed):
+            return None
+        return [*changed, *range(len(old), len(new))]
+
+    def weights(self, config: BertConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
+        """A new piece starts as the mean of the old pieces that spelt it."""
+        spellings = {}
+        for index in self.new_ids(tokenizer) or []:
+            text = tokenizer.pieces[index].removeprefix(CONTINUATION)
+            spellings[index] = self.tokenizer.encode([text])[0].tolist() or [self.tokenizer.unk]
+        # An output layer for other labels is of no use, even if it has the same shape.
+        own, wanted = self.config.head, config.head
+        is_reused = not wanted.outputs or (own.kind, own.labels) == (wanted.kind, wanted.labels)
+        head = wanted if is_reused else Head("features")
+        weights = huggingface.read_weights(self.source, dataclasses.replace(self.config, head=head))
+        return grow_weights(weights, config, spellings)

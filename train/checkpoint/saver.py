@@ -1,0 +1,123 @@
+"""Saving a running job: a snapshot on rank 0, a thread that writes it while training goes on, and what to keep."""
+
+import copy
+import dataclasses
+import logging
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from bertforge.files.errors import UserError
+from bertforge.files.outputs import PARTIAL
+from bertforge.model.published import count_parameters
+from bertforge.model.tensor_files import InParts
+from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint.snapshot import Snapshot
+from bertforge.train.checkpoint.state import Progress
+from bertforge.train.distributed.engine import MOMENTS, WEIGHTS
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.learner import Learner
+from bertforge.train.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def disk_needed(plan: Plan) -> int:
+    """At the most: the latest checkpoints and one being written, the best, the earlier phase's last, and the export."""
+    kept = plan.settings.checkpoint.keep + 1 + plan.settings.checkpoint.best + len(plan.phases) - 1
+    return 4 * count_parameters(plan.config) * (3 * kept + 1)
+
+
+class Saver:
+    """One save is written at a time. The thread makes no collective call."""
+
+    def __init__(
+        self, plan: Plan, learner: Learner, ranks: Ranks, folder: Path, still_ours: Callable[[], None]
+    ) -> None:
+        self._plan, self._learner, self._ranks, self._folder = plan, learner, ranks, folder
+        self._still_ours = still_ours
+        self._snapshot = Snapshot(learner.engine, ranks)
+        self._writer: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._last_save = time.monotonic()
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._last_save > 60 * (self._plan.settings.checkpoint.minutes or math.inf)
+
+    def _write(self, target: Path, progress: Progress, counters: dict[str, object], prunes: bool) -> None:
+        plan, settings = self._plan, self._plan.settings.checkpoint
+        try:
+            weights: dict[str, Tensor | InParts] = {**self._learner.frozen, **self._snapshot.tensors(WEIGHTS)}
+            moments = {name: self._snapshot.tensors(name) for name in MOMENTS}
+            state = dataclasses.asdict(progress) | counters | {"job": plan.identity(), "last_step": plan.last_step}
+            self._still_ours()
+            checkpoints.write_checkpoint(target, plan.config, plan.tokenizer, weights, moments, state)
+            if prunes:
+                best = progress.best_step if settings.best else None
+                checkpoints.prune(self._folder, settings.keep, [phase.last_step for phase in plan.phases], best)
+        except OSError as error:
+            self._failure = UserError(
+                f"cannot save step {progress.step} in {self._folder}: {error.strerror or error}. Earlier checkpoints "
+                "are intact. Free some disk space or lower checkpoint.keep, and run the same command again."
+            )
+        except Exception as error:  # for the training loop to raise
+            self._failure = error
+
+    def _start(self, target: Path, progress: Progress, prunes: bool) -> None:
+        self.join()
+        self._snapshot.take()
+        if self._ranks.is_first:
+            arguments = (target, copy.deepcopy(progress), self._learner.engine.counters(), prunes)
+            # A daemon, so that a second Ctrl-C need not wait for it.
+            self._writer = threading.Thread(target=self._write, args=arguments, daemon=True)
+            self._writer.start()
+
+    def join(self) -> None:
+        """Waits for the save that this rank is writing, if there is one."""
+        if self._writer:
+            self._writer.join()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        """If a save in the background has failed. It does not wait for one that is under way."""
+        if failure := self._failure:
+            self._failure = None
+            raise failure
+
+    def try_out(self, progress: Progress) -> None:
+        """A real save that is thrown away, so that a run which cannot save stops before it costs anything."""
+        if self._ranks.is_first:
+            checkpoints.remove_leftovers(self._folder)
+        self._start(self._folder / f".step-trial{PARTIAL}", progress, prunes=False)
+        self.join()
+        if self._ranks.is_first:
+            checkpoints.remove_leftovers(self._folder)
+            held = sum(path.stat().st_size for path in self._folder.glob("step-*/*"))
+            needed, free = disk_needed(self._plan) - held, shutil.disk_usage(self._folder).free
+            if free < needed:
+                log.warning(
+                    f"checkpoints may need {needed / 1e9:.3g} GB more, but {self._folder} has {free / 1e9:.3g} GB free"
+                )
+        self._ranks.wait_for_all()
+
+    def save(self, progress: Progress, wait: bool) -> None:
+        """Every rank must call it. With `wait`, none returns before the checkpoint is on the disk."""
+        self._start(checkpoints.path_of(self._folder, progress.step), progress, not progress.health.is_suspect)
+        if wait:
+            self.join()
+            self._ranks.wait_for_all()
+        self._last_save = time.monotonic()
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """A run that ends in an error still finishes the checkpoint that it had begun."""
+        if failure is not KeyboardInterrupt:
+            self.join()

@@ -1,0 +1,108 @@
+"""`bertforge doctor`: whether this machine, or under srun this whole job, is fit to train."""
+
+import platform
+import socket
+import time
+
+import numpy as np
+import torch
+
+from bertforge.files.errors import UserError
+from bertforge.kernels.selection.backend import load_triton, missing_build_tool, triton_obstacle
+from bertforge.kernels.selection.devices import DTYPES
+from bertforge.kernels.selection.self_check import check_kernels, check_summed_product
+from bertforge.kernels.sets import TORCH
+from bertforge.model.config import BertConfig
+from bertforge.train import hardware
+from bertforge.train.distributed.engine import import_deepspeed
+from bertforge.train.distributed.launch import own_ranks
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.objectives.masked_lm import MaskedLoss
+from bertforge.train.settings import MachineSettings
+from bertforge.train.tuning.choice import SECONDS, is_tuned
+from bertforge.train.tuning.tuner import Job, Tuner
+
+_PACKAGES = ("bertforge", "torch", "triton", "deepspeed", "apache-beam", "pyarrow", "tokenizers", "hydra-core", "wandb")
+_REPEATS = 5
+
+
+def _config(device: torch.device) -> BertConfig:
+    """BERT-Large; but Triton's interpreter would take minutes over that."""
+    return BertConfig(30522, 24, 1024, 16, 4096) if device.type == "cuda" else BertConfig(512, 2, 64, 1, 256)
+
+
+def _examine(settings: MachineSettings, device: torch.device) -> tuple[list[str], list[str]]:
+    """(findings, problems) of this rank."""
+    findings: list[str] = []
+    problems: list[str] = []
+    tool = missing_build_tool()
+    (problems if tool and device.type == "cuda" else findings).append(tool or "a C compiler and Python.h are present")
+
+    dtype = DTYPES[hardware.choose_precision(settings.precision, device)]
+    work = _config(device).workload(dtype)
+    try:
+        if obstacle := triton_obstacle(work, device):
+            findings.append(f"the Triton kernels are not used here: {obstacle}")
+        else:
+            findings.append(f"kernels in {dtype}" + (", in Triton's interpreter" if device.type == "cpu" else ""))
+            for verdict in check_kernels(load_triton(device), work, device):
+                (problems if verdict.problem else findings).append(str(verdict))
+        verdict = check_summed_product(dtype, device)
+        (problems if verdict.problem else findings).append(str(verdict))
+        import_deepspeed(device)
+    except Exception as error:  # reporting a broken installation is this command's job
+        problems.append(f"an import failed ({type(error).__name__}: {error})")
+    return findings, problems
+
+
+def _tuning_table(settings: MachineSettings, ranks: Ranks) -> list[str]:
+    """Measured afresh, for pretraining on full rows at each length."""
+    config, on_gpu = _config(ranks.device), ranks.device.type == "cuda"
+    dtype = DTYPES[hardware.choose_precision(settings.precision, ranks.device)]
+    kernels = TORCH if triton_obstacle(config.workload(dtype), ranks.device) else load_triton(ranks.device)
+    kind, lines = hardware.StepKind(ranks.device.type, dtype, kernels.name, recompute=False), []
+    for seq_len, rows in ((128, 4096), (512, 2048)) if on_gpu else ((32, 4),):
+        job = Job(config, kind, MaskedLoss(seq_len, 0.15), np.full(rows * ranks.size, seq_len))
+        found = Tuner(job, kernels, ranks).tune(SECONDS)
+        lines.append(f"tuning for {config.layers} layers of width {config.hidden} at length {seq_len} (* is chosen)")
+        lines += [f"  {line}" for line in found.table()]
+        if rate := found.tokens_per_second:
+            lines.append(f"  implies {rate:,.0f} tokens/s a rank, before the update and communication")
+    return lines
+
+
+def _all_reduce_bandwidth(ranks: Ranks) -> str:
+    if ranks.size == 1:
+        return "not measured with one rank; set nproc, or run under srun"
+    values = torch.zeros(1 << 26 if ranks.device.type == "cuda" else 1 << 22, device=ranks.device)
+    seconds = []
+    for _ in range(_REPEATS):
+        ranks.wait_for_all()
+        start = time.perf_counter()
+        ranks.sum(values)[0].item()
+        seconds.append(time.perf_counter() - start)
+    # As nccl-tests counts it, so that the figure compares with a link's rate whatever the number of ranks.
+    bus_bytes = values.nbytes * 2 * (ranks.size - 1) / ranks.size
+    return f"{bus_bytes / min(seconds) / 1e9:.2f} GB/s bus bandwidth ({values.nbytes >> 20} MiB, {ranks.size} ranks)"
+
+
+def run(settings: MachineSettings, command: list[str]) -> None:
+    with own_ranks(settings.device, settings.nproc, command) as ranks:
+        if ranks is None:
+            return
+        device = f"{socket.gethostname()}: {hardware.device_name(ranks.device)}"
+        reports = ranks.from_all((device, *_examine(settings, ranks.device)))
+        is_sound = not any(problems for _, _, problems in reports)
+        table = _tuning_table(settings, ranks) if is_sound and is_tuned(settings, ranks) else []
+        bandwidth = _all_reduce_bandwidth(ranks)
+    if not ranks.is_first:
+        return
+    lines = ["versions", f"  python {platform.python_version()}, CUDA {torch.version.cuda or 'none'}"]
+    lines += [f"  {package} {hardware.version_of(package)}" for package in _PACKAGES]
+    lines += ["devices", *(f"  rank {rank}, {device}" for rank, (device, _, _) in enumerate(reports))]
+    lines += ["checks on rank 0", *(f"  {finding}" for finding in reports[0][1]), *table]
+    lines += ["all-reduce", f"  {bandwidth}"]
+    problems = [f"  rank {rank}: {problem}" for rank, (_, _, own) in enumerate(reports) for problem in own]
+    print("\n".join([*lines, *(["problems", *problems] if problems else ["no problem found"])]), flush=True)
+    if problems:
+        raise UserError("this machine is not fit to train as it is. Mend the problems above, or set kernels=torch.")

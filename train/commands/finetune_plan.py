@@ -1,0 +1,151 @@
+"""A task's files and `finetune`'s settings, checked against each other and turned into plans. Nothing here writes."""
+
+import dataclasses
+import logging
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bertforge.files.errors import UserError
+from bertforge.model.config import BertConfig, Head
+from bertforge.tasks.data import holdout
+from bertforge.tasks.data.examples import Dataset, Task
+from bertforge.tasks.data.rows import Rows
+from bertforge.tasks.kinds import catalogue
+from bertforge.tasks.kinds.glue import GLUE
+from bertforge.tasks.scoring import report_truncation
+from bertforge.train.checkpoint.init import Origin
+from bertforge.train.objectives.task import TaskRows
+from bertforge.train.plan import Phase, Plan
+from bertforge.train.settings import FinetuneSettings
+
+log = logging.getLogger(__name__)
+
+_SMALL_WIDTH = 256
+
+
+def _usual_settings(settings: FinetuneSettings, config: BertConfig) -> tuple[float, int, float]:
+    """(epochs, batch size, rate). The rates that suit a small BERT would wreck Base or Large."""
+    if settings.freeze:
+        return 4, 32, 1e-3
+    if config.hidden > _SMALL_WIDTH:
+        return (
+            (2 if settings.task == "squad" else 3),
+            32,
+            (5e-5 if config.hidden < 768 else 3e-5 if config.hidden < 1024 else 2e-5),
+        )
+    return (2, 64, 3e-4) if settings.task == "sst2" else (4, 32, 1e-4)
+
+
+def _read_splits(settings: FinetuneSettings, task: Task) -> tuple[Dataset, dict[str, Dataset]]:
+    """(training examples, those to score on by name). The first of these is the dev set."""
+    data = catalogue.existing("data", settings.data)
+    path = catalogue.split_file(data, task.name, ("train",))
+    found = {
+        "dev": None,
+        "mismatched": None,
+        "test": catalogue.existing("test", settings.test) if settings.test else None,
+    }
+    if settings.dev:
+        found["dev"] = catalogue.split_file(catalogue.existing("dev", settings.dev), task.name, ("dev",))
+    elif data.is_dir():
+        found |= {
+            name: catalogue.find_split(path.parent, "dev", name == "mismatched") for name in ("dev", "mismatched")
+        }
+    if settings.select == "best" and (dev := found["dev"]) and _is_test_file(dev, found["test"]):
+        raise UserError(f"select=best would choose an epoch by the test labels of {dev}. Give that file as test=.")
+    if settings.group and found["dev"]:
+        raise UserError(
+            f"group={settings.group} is for holding a dev set out, but {found['dev']} is one. Leave it out."
+        )
+
+    train = task.read(path, labelled=True)
+    scored = {name: task.read(file, labelled=True) for name, file in found.items() if file}
+    if "dev" not in scored:
+        train, dev_set = holdout.hold_out(train, settings.dev_share)
+        log.info(f"there is no dev file, so {len(dev_set):,} examples of {path} are held out")
+        scored = {"dev": dev_set, **scored}
+    return train, scored
+
+
+def _is_test_file(dev: Path, test: Path | None) -> bool:
+    return bool(re.search(r"(?i)(^|[^a-z])testb?([^a-z]|$)", dev.name) or (test and test.samefile(dev)))
+
+
+def _head(settings: FinetuneSettings, task: Task, train: Dataset, init: Origin) -> Head:
+    head = task.new_head(train)
+    if (settings.head == "cnn" or settings.windows) and head.kind != "sequence":
+        raise UserError(
+            f"head=cnn and windows=true are for a text's class or number, not task={task.name}. Leave them out."
+        )
+    if (len(head.text_columns) == 2 or head.kind in ("span", "choice")) and init.config.segments < 2:
+        raise UserError(f"{init.source} has one segment embedding, and task={task.name} has pairs. Use another model.")
+    kind, max_len = "cnn" if settings.head == "cnn" else head.kind, init.max_len(settings.max_len, task.usual_length)
+    # A model that has this very head goes on with it, and so keeps its order of labels.
+    labels = init.config.head.labels if set(init.config.head.labels) == set(head.labels) else head.labels
+    return dataclasses.replace(
+        head, kind=kind, labels=labels, task=task.name, max_len=max_len, windows=bool(settings.windows)
+    )
+
+
+@dataclass
+class TaskJob:
+    """One task, ready to be trained with any seed."""
+
+    settings: FinetuneSettings
+    init: Origin
+    task: Task
+    head: Head
+    train: Rows
+    scored: dict[str, Dataset]
+    dev_rows: Rows
+    facts: dict[str, int]  # for scores.json
+
+    @classmethod
+    def prepare(cls, settings: FinetuneSettings, init: Origin) -> "TaskJob":
+        task = catalogue.make_task(str(settings.task), settings, settings.group)
+        train, scored = _read_splits(settings, task)
+        head = _head(settings, task, train, init)
+        rows, dev_rows, *_ = [task.encode(data, head, init.tokenizer) for data in (train, *scored.values())]
+        report_truncation(train, rows, head)
+        if shared := holdout.also_in(train, dev := scored["dev"]):
+            tell = log.info if task.name in GLUE or task.name == "ner" else log.warning
+            tell(
+                f"{len(shared):,} of {len(dev):,} dev texts also occur in training, "
+                f"such as {dev.name}, {dev.unit} {shared[0]}"
+            )
+        facts = {"train_examples": len(train), "train_truncated": rows.truncated, "dev_also_in_train": len(shared)}
+        return cls(settings, init, task, head, rows, scored, dev_rows, facts)
+
+    def plan(self, seed: int, out: str) -> Plan:
+        given, init = self.settings, self.init
+        epochs, batch_size, lr = _usual_settings(given, init.config)
+        epochs, batch_size = given.epochs or epochs, min(given.batch_size or batch_size, len(self.train))
+        lr = lr if given.optimizer.lr is None else given.optimizer.lr
+        settings = dataclasses.replace(
+            given, out=out, seed=seed, epochs=epochs, batch_size=batch_size, max_len=self.head.max_len
+        )
+        settings.optimizer = dataclasses.replace(given.optimizer, lr=lr)
+        settings.checkpoint = dataclasses.replace(
+            given.checkpoint, best=given.checkpoint.best or given.select == "best"
+        )
+        objective = TaskRows(self.task, self.head, self.train, self.scored["dev"], self.dev_rows, seed)
+        epoch_steps = len(self.train) / batch_size
+        steps = settings.steps or math.ceil(epochs * epoch_steps)
+        schedule = lr, settings.warmup, 1.0, max(1 - settings.warmup, 1e-9)
+        phase = Phase(objective, 0, steps, batch_size, *schedule, math.ceil(epoch_steps))
+
+        config = dataclasses.replace(
+            init.config, head=self.head, dropout=settings.dropout, attention_dropout=settings.dropout
+        )
+        # A pooler that init lacks has nothing to keep.
+        has_pooler = settings.freeze and not init.lacking(Head("features"))
+        frozen = (("encoder.", "pooler.") if has_pooler else ("encoder.",)) if settings.freeze else ()
+        particulars = {name: getattr(settings, name) for name in ("task", "max_len", "head", "freeze", "select")}
+        particulars["labels"] = list(self.head.labels)
+        bias = float(np.mean(self.train.targets_of(np.arange(len(self.train))))) if self.head.is_regression else 0.0
+        plan = Plan(settings, config, init.tokenizer, [phase], init, particulars)
+        return dataclasses.replace(plan, frozen=frozen, output_bias=bias, exports_best=settings.select == "best")

@@ -1,0 +1,26 @@
+"""`bertforge pretrain`: checks the job, and starts or joins its ranks."""
+
+import logging
+
+from bertforge.train.commands.dry_run import describe_run
+from bertforge.train.commands.pretrain_plan import make_plan
+from bertforge.train.distributed.launch import own_ranks
+from bertforge.train.run import run_rank
+from bertforge.train.run_folder import RunFolder
+from bertforge.train.settings import PretrainSettings
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: PretrainSettings, command: list[str]) -> None:
+    """`command` starts this same job again: local ranks are copies of it."""
+    plan, folder = make_plan(settings), RunFolder(settings.out)
+    folder.check(plan)
+    if settings.dry_run:
+        print(describe_run(plan, folder))
+    elif folder.is_finished:
+        log.info("this run is finished: its model is in %s", folder.model)
+    else:
+        with own_ranks(settings.device, settings.nproc, command) as ranks:
+            if ranks:
+                run_rank(plan, folder, ranks)

@@ -1,0 +1,129 @@
+"""Shards and `pretrain`'s settings, checked against each other and turned into a plan. Nothing here writes."""
+
+import dataclasses
+import math
+from typing import Any
+
+from bertforge.files.errors import UserError
+from bertforge.model.config import BertConfig, Head
+from bertforge.preprocessing.rows.masks import Masking
+from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+from bertforge.train.checkpoint.init import Origin
+from bertforge.train.objectives.masked_lm import MaskedRows
+from bertforge.train.plan import SIZES, Phase, Plan
+from bertforge.train.settings import PretrainSettings, ShortRowSettings
+
+
+def _length(steps: int | None, epochs: float | None, batch_size: int, shards: ShardSet, prefix: str) -> int:
+    if steps is not None:
+        return steps
+    if epochs is None:
+        raise UserError(f"{prefix}steps has no value. Set {prefix}steps or {prefix}epochs.")
+    return math.ceil(epochs * len(shards.train) / batch_size)
+
+
+def _fresh_masking(settings: PretrainSettings, shards: ShardSet) -> Masking | None:
+    if not (settings.fresh_masks or settings.masking or settings.mask_rate):
+        return None
+    return Masking(settings.masking or shards.settings["masking"], settings.mask_rate or shards.settings["mask_rate"])
+
+
+def _phases(settings: PretrainSettings, sets: list[ShardSet]) -> list[Phase]:
+    if len(sets) > 2:
+        raise UserError(f"data={settings.data} holds {len(sets)} lengths, and a run takes one or two. Name one.")
+    (first, *others), second = sets, settings.phase2
+    shared = settings.decay_power, settings.decay_share, settings.validation.every
+    steps = _length(settings.steps, settings.epochs, settings.batch_size, first, "")
+    objective = MaskedRows(first, settings.seed, _fresh_masking(settings, first), settings.short_rows)
+    phases = [Phase(objective, 0, steps, settings.batch_size, settings.optimizer.lr, settings.warmup, *shared)]
+    if others and (more := _length(second.steps, second.epochs, second.batch_size, others[0], "phase2.")):
+        lr = settings.optimizer.lr * second.lr_share if second.lr is None else second.lr
+        objective = MaskedRows(others[0], settings.seed, _fresh_masking(settings, others[0]), ShortRowSettings())
+        phases.append(Phase(objective, steps, more, second.batch_size, lr, second.warmup, *shared))
+    return phases
+
+
+def _particulars(settings: PretrainSettings, shards: ShardSet) -> dict[str, Any]:
+    particulars: dict[str, Any] = {} if settings.decay_share == 1 else {"decay_share": settings.decay_share}
+    if masking := _fresh_masking(settings, shards):
+        particulars |= {"fresh_masks": True, "masking": masking.unit, "mask_rate": masking.rate}
+    if settings.model.neighbour_start:
+        particulars["model.neighbour_start"] = True
+    if settings.short_rows.first:
+        particulars |= {f"short_rows.{name}": value for name, value in dataclasses.asdict(settings.short_rows).items()}
+    return particulars
+
+
+def _config(settings: PretrainSettings, init: Origin | None, tokenizer: Tokenizer) -> BertConfig:
+    sizes = {name: value for name in SIZES if (value := getattr(settings.model, name)) is not None}
+    if init:
+        for name, value in sizes.items():
+            stored = getattr(init.config, name)
+            if value != stored and not (name == "max_positions" and value > stored):
+                raise UserError(
+                    f"{init.source} has {name}={stored}, but model.{name} is {value}. "
+                    "Leave it out: the sizes come from init."
+                )
+        config = dataclasses.replace(
+            init.config, **sizes, head=Head(), vocab_size=max(init.config.vocab_size, len(tokenizer))
+        )
+    elif missing := [name for name in SIZES[:4] if name not in sizes]:
+        raise UserError(f"model.{missing[0]} has no value. Choose a size, such as model=base.")
+    else:
+        config = BertConfig(len(tokenizer), **sizes, pad_id=tokenizer.pad)
+    if config.hidden % config.heads:
+        raise UserError(f"model.hidden={config.hidden} is no multiple of model.heads={config.heads}. Change either.")
+    return dataclasses.replace(config, dropout=settings.model.dropout, attention_dropout=settings.model.dropout)
+
+
+def _foreign_tokenizer(shards: ShardSet, owner: object) -> UserError:
+    return UserError(
+        f"the shards in {shards.folder} were made with another tokenizer than that of {owner}, so their ids mean "
+        f"other words. Run `bertforge preprocess` with tokenizer={owner}."
+    )
+
+
+def _check_shards(shards: ShardSet, first: ShardSet, plan: Plan) -> None:
+    if shards.tokenizer.fingerprint != plan.tokenizer.fingerprint:
+        raise _foreign_tokenizer(shards, first.folder / "tokenizer")
+    if shards.seq_len > plan.config.max_positions:
+        raise UserError(
+            f"the shards in {shards.folder} have rows of up to {shards.seq_len} tokens, but the model has only "
+            f"{plan.config.max_positions} positions. Set model.max_positions={shards.seq_len}, or run "
+            f"`bertforge preprocess` with seq_len={plan.config.max_positions}."
+        )
+    if shards.seq_len > (plan.settings.micro_batch_tokens or math.inf):
+        raise UserError(
+            f"micro_batch_tokens={plan.settings.micro_batch_tokens} is less than one row of {shards.folder}. "
+            f"Use {shards.seq_len} or more."
+        )
+    shards.train.check_files()
+    shards.validation.check_files()
+
+
+def make_plan(settings: PretrainSettings) -> Plan:
+    sets = open_shard_sets(settings.data)
+    phases = _phases(settings, sets)
+    sets, tokenizer, init = (
+        sets[: len(phases)],
+        sets[0].tokenizer,
+        Origin.open(settings.init) if settings.init else None,
+    )
+    if init and init.new_ids(tokenizer) is None:
+        raise _foreign_tokenizer(sets[0], settings.init)
+    config, has_pairs = _config(settings, init, tokenizer), any(one.settings["pairs"] != "none" for one in sets)
+    plan = Plan(
+        settings,
+        config,
+        tokenizer,
+        phases,
+        init,
+        _particulars(settings, sets[0]),
+        settings.resume_from,
+        has_pairs=has_pairs,
+        neighbour_start=settings.model.neighbour_start,
+    )
+    for shards in sets:
+        _check_shards(shards, sets[0], plan)
+    return plan

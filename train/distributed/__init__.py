@@ -1,0 +1,1 @@
+"""Ranks, how they start and stop, and the DeepSpeed engine that they share."""

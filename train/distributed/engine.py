@@ -1,0 +1,201 @@
+"""The model and its optimizer under DeepSpeed ZeRO: accumulation, one update, and state by published name."""
+
+import contextlib
+import io
+import logging
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bertforge.files.errors import UserError
+from bertforge.kernels.sets import Kernels
+from bertforge.model.encoder import use_kernels
+from bertforge.model.huggingface import Model
+from bertforge.model.published import PublishedTensor, published_tensors
+from bertforge.train.distributed.flat_step import FlatStep
+from bertforge.train.distributed.partitions import locate_pieces, take_flat_groups
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.optim.lamb import PartitionedLamb
+from bertforge.train.optim.muon import PartitionedMuon
+from bertforge.train.settings import OptimizerSettings
+
+WEIGHTS = "weights"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+FIRST_LOSS_SCALE_POWER = 16
+_BUCKET_ELEMENTS = 50_000_000
+_REDUCED_BLOCKS = 4
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter")
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    os.environ["DS_ACCELERATOR"] = device.type
+    with contextlib.redirect_stdout(io.StringIO()):
+        import deepspeed
+    logging.getLogger("DeepSpeed").disabled = True
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # about its calls
+    # None of DeepSpeed's compiled ops is used, so it must not look for nvcc or spend minutes on building one.
+    deepspeed.ops.__compatible_ops__ = {}
+    return deepspeed
+
+
+def _parameter_groups(
+    model: Model, tensors: list[PublishedTensor], settings: OptimizerSettings, has_pairs: bool, blocks: int
+) -> list[dict[str, Any]]:
+    """With `blocks`, the layers' matrices make so many groups, each reduced while the earlier layers' backward runs."""
+    kinds: dict[tuple[bool, bool, int | None], dict[str, Tensor]] = {}
+    for tensor in tensors:
+        # With no pairs their heads get no gradient, and decay alone would shrink them to nothing.
+        decays = len(tensor.shape) > 1 and (has_pairs or not tensor.is_for_pairs)
+        block = tensor.layer * blocks // model.config.layers if blocks and tensor.is_layer_matrix else None
+        own = kinds.setdefault((decays, settings.name == "muon" and tensor.is_layer_matrix, block), {})
+        own[tensor.parameter] = model.get_parameter(tensor.parameter)
+    return [
+        {
+            "params": list(own.values()),
+            "weight_decay": settings.weight_decay * decays,
+            "trust_ratio": decays,
+            "muon": settings.muon_scale if muon else None,
+            "reduced_early": block is not None,
+        }
+        for (decays, muon, block), own in kinds.items()
+    ]
+
+
+def _make_optimizer(
+    groups: list[dict[str, Any]], settings: OptimizerSettings, kernels: Kernels
+) -> torch.optim.Optimizer:
+    betas = settings.betas[0], settings.betas[1]
+    if settings.name == "lamb":
+        return PartitionedLamb(groups, settings.lr, betas, settings.eps, kernels.lamb)
+    adamw = PartitionedMuon if settings.name == "muon" else torch.optim.AdamW
+    return adamw(groups, settings.lr, betas, settings.eps, fused=True)
+
+
+def _deepspeed_config(model: Model, stage: int, dtype: torch.dtype, clip_norm: float) -> dict[str, Any]:
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    bucket = max(*sizes, min(sum(sizes), _BUCKET_ELEMENTS))
+    return {
+        # Nominal: `accumulate` says where a step ends, and losses come weighted.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": clip_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": FIRST_LOSS_SCALE_POWER, "hysteresis": 1},
+        # Hundreds of micro-batches summed in 16 bits would be off by several per cent.
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket + bucket % 2,
+        },
+        "zero_allow_untested_optimizer": True,
+        "timers": {"throughput": {"enabled": False}},  # or every forward pass would wait for the device
+    }
+
+
+def owns_the_step(stage: int, dtype: torch.dtype) -> bool:
+    """Otherwise DeepSpeed's own runs: stages 2 and 3 have no whole gradient buffer, and fp16 needs its loss scaling."""
+    return stage == 1 and dtype != torch.float16
+
+
+class Engine:
+    def __init__(
+        self,
+        model: Model,
+        ranks: Ranks,
+        optimizer: OptimizerSettings,
+        stage: int,
+        dtype: torch.dtype,
+        clip_norm: float,
+        has_pairs: bool = True,
+    ) -> None:
+        deepspeed = import_deepspeed(ranks.device)
+        if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
+            raise UserError(f"precision=fp16 cannot run on this {ranks.device.type}. Use precision=fp32.")
+        self._ranks, self._module = ranks, model
+        self.tensors = [
+            one for one in published_tensors(model.config) if model.get_parameter(one.parameter).requires_grad
+        ]
+        is_flat = owns_the_step(stage, dtype)
+        blocks = _REDUCED_BLOCKS if is_flat and ranks.size > 1 else 0
+        groups = _parameter_groups(model, self.tensors, optimizer, has_pairs, blocks)
+        self._optimizer = _make_optimizer(groups, optimizer, model.kernels)
+        config = _deepspeed_config(model, stage, dtype, clip_norm)
+        with contextlib.redirect_stdout(io.StringIO()):
+            self._zero = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
+        self._scaler = self._zero.optimizer.loss_scaler if dtype == torch.float16 else None
+        if self._scaler:
+            self._scaler.raise_error_at_min_scale = False  # the training loop reports a run that overflows for good
+        self.layout = locate_pieces(self._zero, self.tensors, ranks)
+        self._flat = FlatStep(take_flat_groups(self._zero), self._optimizer, ranks, clip_norm) if is_flat else None
+        self.model: torch.nn.Module = model if is_flat else self._zero
+        self.updates = 0
+
+        # Optimizers make their state at the first step, but a resume must fill it before that.
+        for flat in self.layout.partitions:
+            moments = {name: torch.zeros_like(flat) for name in MOMENTS}
+            self._optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
+        if isinstance(self._optimizer, PartitionedLamb):
+            self._optimizer.bind(self.layout)
+        elif isinstance(self._optimizer, PartitionedMuon):
+            self._optimizer.bind(self.layout, self.tensors, dtype if dtype == torch.bfloat16 else torch.float32)
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._module.kernels
+
+    def use(self, kernels: Kernels) -> None:
+        use_kernels(self._module, kernels)
+
+    def accumulate(self, loss: Tensor, is_last: bool) -> None:
+        """Adds a micro-batch's gradient. The losses of all ranks' micro-batches must sum to the step's loss."""
+        if self._flat:
+            self._flat.accumulate(loss, is_last)
+        else:
+            self._zero.set_gradient_accumulation_boundary(is_last)
+            self._zero.backward(loss * self._ranks.size)  # DeepSpeed takes the mean over ranks
+
+    def update(self, lr: float, totals: Tensor) -> tuple[float | None, list[float]]:
+        """Returns the gradient's norm before clipping, or None if it was not finite and all ranks skipped the step.
+
+        With it come the float64 `totals` summed over all ranks, so that the host waits for the device once for both.
+        """
+        for group in self._optimizer.param_groups:
+            group["lr"], group["count"] = lr, self.updates + 1
+        if self._flat:
+            norm, summed = self._flat.update(totals)
+        else:
+            self._zero.step()
+            norm = float(self._zero.get_global_grad_norm()) if self._zero.was_step_applied() else math.nan
+            summed = self._ranks.sum(totals).tolist()
+        self.updates += math.isfinite(norm)
+        return norm if math.isfinite(norm) else None, summed
+
+    def partitions(self, kind: str) -> list[Tensor]:
+        """This rank's flat fp32 WEIGHTS, or one of their MOMENTS."""
+        flats = self.layout.partitions
+        return [flat.detach() if kind == WEIGHTS else self._optimizer.state[flat][kind] for flat in flats]
+
+    def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        """From whole tensors. The model must have been built with the same weights: this sets their fp32 copy."""
+        partitions = self.partitions(kind)
+        for piece in self.layout.own:
+            if (whole := tensors.get(self.tensors[piece.index].name)) is not None:
+                partitions[piece.partition][piece.in_flat].copy_(whole.view(-1)[piece.in_tensor])
+
+    def counters(self) -> dict[str, Any]:
+        scaler = {name: getattr(self._scaler, name) for name in _SCALER_STATE} if self._scaler else {}
+        return {"updates": self.updates, "loss_scaler": scaler}
+
+    def restore_counters(self, counters: dict[str, Any]) -> None:
+        self.updates = counters["updates"]
+        for flat in self.layout.partitions:
+            self._optimizer.state[flat]["step"].fill_(self.updates)
+        for name, value in counters["loss_scaler"].items() if self._scaler else ():
+            setattr(self._scaler, name, value)

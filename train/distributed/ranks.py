@@ -1,0 +1,104 @@
+"""The group of ranks that train together."""
+
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bertforge.files.errors import LostRankError
+from bertforge.kernels.selection.devices import claim_device
+from bertforge.train.distributed.placement import Placement
+from bertforge.train.distributed.signals import Stopped
+
+_TIMEOUT = timedelta(minutes=30)  # for start-up; in training the watchdog acts sooner
+_LOST_PEER = re.compile(r"by peer|Broken pipe|Timed out waiting")
+
+
+@dataclass
+class Stages:
+    """Counted alike on every rank, so the watchdog can see which one lags."""
+
+    stages: int = 0
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    local_size: int
+    device: torch.device
+    store: Any = None  # where the ranks met
+    progress: Stages = field(default_factory=Stages)
+    host: str = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        self.progress.stages += 1
+        dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether some rank has raised it."""
+        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        dist.broadcast_object_list(box, device=self.device)
+        return box[0]
+
+    def from_all(self, value: Any) -> list[Any]:
+        """Each rank's value, on every rank."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def first_problem(self, problem: str | None) -> str | None:
+        """The lowest rank's problem, on every rank, or None if no rank has one."""
+        problems = self.from_all(problem)
+        return next((f"rank {rank}: {one}" if rank else one for rank, one in enumerate(problems) if one), None)
+
+    def wait_for_all(self) -> None:
+        self.sum(torch.zeros(1, device=self.device)).item()
+
+
+@contextmanager
+def join_ranks(placement: Placement, device_type: str) -> Iterator[Ranks]:
+    device = claim_device(device_type, placement.local_rank)
+    # DeepSpeed reads its place from these.
+    os.environ.update(RANK=str(placement.rank), WORLD_SIZE=str(placement.size), LOCAL_RANK=str(placement.local_rank))
+    options: dict[str, Any] = {"rank": placement.rank, "world_size": placement.size, "timeout": _TIMEOUT}
+    if device.type == "cuda":
+        options["device_id"] = device
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if placement.size == 1 and os.path.exists("/sys/class/net/lo"):  # a lone rank must start without a network
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+    try:
+        store: Any = dist.HashStore()
+        if placement.rendezvous:
+            store = next(dist.rendezvous(placement.rendezvous, placement.rank, placement.size, timeout=_TIMEOUT))[0]
+        dist.init_process_group(backend, store=dist.PrefixStore("group", store), **options)
+        yield Ranks(placement.rank, placement.size, placement.local_size, device, store)
+    except Stopped:
+        dist.destroy_process_group()
+        raise
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
+            raise
+        raise LostRankError(
+            f"rank {placement.rank} cannot reach the other ranks ({' '.join(str(error).split())[:400]}). "
+            "If none of them reported an error, check the network. The same command resumes the run."
+        ) from None
+    dist.destroy_process_group()

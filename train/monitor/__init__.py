@@ -1,0 +1,1 @@
+"""Watching a run: metrics, W&B, speed, health and the report's page."""

@@ -1,0 +1,1 @@
+"""What the trainer teaches: batches, losses and validation. One objective a file."""

@@ -1,0 +1,105 @@
+"""Pretraining's objective: the masked tokens and the pair labels of a shard set's rows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from bertforge.kernels.sets import Kernels
+from bertforge.model.pretraining import loss_sums
+from bertforge.preprocessing.draws import draw
+from bertforge.preprocessing.ragged import from_arrow, to_arrow
+from bertforge.preprocessing.rows.masks import Masking
+from bertforge.preprocessing.shards.format import ShardSet
+from bertforge.train.data.fresh_masks import with_fresh_masks
+from bertforge.train.data.loader import read_share, to_micro_batch
+from bertforge.train.data.order import Share, rows_at
+from bertforge.train.data.short_rows import cut_rows, longest_row
+from bertforge.train.distributed.engine import Engine
+from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.objectives.objective import Metrics, Validation
+from bertforge.train.settings import ShortRowSettings
+from bertforge.train.steps import evaluation_sums
+
+_VALIDATION_ROWS = 16384  # read at a time
+
+
+class MaskedLoss:
+    def __init__(self, seq_len: int, mask_rate: float) -> None:
+        self.seq_len, self.mask_rate = seq_len, mask_rate
+
+    def largest_part(self, rows: int, most_tokens: int) -> pa.Table:
+        rows = min(rows, most_tokens // self.seq_len)
+        lengths = np.full(rows, self.seq_len)
+        counts = np.full(rows, min(self.seq_len, int(1.1 * self.mask_rate * self.seq_len) + 1))
+        positions = to_arrow(np.tile(np.arange(counts[0]), rows), counts)
+        columns = {"input_ids": to_arrow(np.arange(lengths.sum()) % 5, lengths), "b_start": lengths}
+        columns |= {"masked_positions": positions, "masked_ids": to_arrow(np.ones(counts.sum(), int), counts)}
+        return pa.table(columns | {"next_sentence_label": np.zeros(rows, np.int8)})
+
+    def tokens_in(self, part: pa.Table) -> int:
+        return len(from_arrow(part["input_ids"])[0])
+
+    def loss_sums(
+        self, model: nn.Module, kernels: Kernels, part: pa.Table, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        micro = to_micro_batch(part, device)
+        return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
+
+    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:
+        """With no masked token or no pair, that loss is zero and its accuracy unknown."""
+        metrics: Metrics = {"loss": sum(loss / max(count, 1) for loss, count in zip(losses, counts, strict=True))}
+        for name, loss, hits, count in zip(("mlm", "nsp"), losses, correct, counts, strict=True):
+            metrics[f"{name}_loss"] = loss / max(count, 1)
+            metrics[f"{name}_accuracy"] = hits / count if count else None
+        return metrics
+
+
+class MaskedRows(MaskedLoss):
+    """Without a `masking` it trains on the shards' own masks. Validation always does, and on whole rows."""
+
+    def __init__(self, shards: ShardSet, seed: int, masking: Masking | None, short_rows: ShortRowSettings) -> None:
+        super().__init__(shards.seq_len, max(shards.settings["mask_rate"], masking.rate if masking else 0))
+        self.shards, self._masking, self._short_rows = shards, masking, short_rows
+        self._seed = int(draw(seed, shards.seq_len)[0])
+        self.fingerprint, self.can_validate = shards.fingerprint, bool(shards.validation)
+        self.unigram_loss: float | None = shards.unigram_loss
+
+    def describe(self, rows: int) -> str:
+        epochs = rows / len(self.shards.train)
+        passes = epochs * self.shards.settings["dupe_factor"]
+        return f"about {epochs * self.shards.train.tokens:,.0f} tokens, {passes:,.2f} passes over the original text"
+
+    def warnings(self, batch_size: int) -> Iterator[str]:
+        if batch_size > len(self.shards.train):
+            yield f"a batch is over all {len(self.shards.train):,} rows of {self.shards.folder}: lower batch_size"
+        if not self.can_validate:
+            yield f"{self.shards.folder} has no validation rows, so this run is not validated"
+
+    def rows_from(self, place: int, count: int) -> np.ndarray:
+        """The batch that follows `place` rows taken, as numbers of training rows."""
+        return rows_at(len(self.shards.train), self._seed, place, count)
+
+    def first_lengths(self, count: int) -> np.ndarray:
+        return self.shards.train.lengths(self.rows_from(0, count))
+
+    def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
+        longest = longest_row(self._short_rows, progress, self.seq_len)
+
+        def edit(rows: pa.Table, places: np.ndarray) -> pa.Table:
+            if self._masking:
+                rows = with_fresh_masks(rows, draw(self._seed, place + places), self._masking, self.shards.tokenizer)
+            return cut_rows(rows, longest) if longest < self.seq_len else rows
+
+        return read_share(self.shards.train, self.rows_from(place, count), ranks, most_tokens, edit)
+
+    def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation:
+        """Over every row exactly once."""
+        split = self.shards.validation
+        batches = np.array_split(np.arange(len(split)), -(-len(split) // _VALIDATION_ROWS))
+        shares = (read_share(split, rows, ranks, most_tokens) for rows in batches)
+        metrics = self.metrics(*evaluation_sums(engine, self, shares, ranks))
+        summary = f"masked-LM loss {metrics['mlm_loss']:.3f}, accuracy {100 * (metrics['mlm_accuracy'] or 0):.1f}%"
+        return Validation(metrics, metrics["mlm_loss"] or None, summary)

@@ -1,0 +1,1 @@
+"""Optimizers that are exact under ZeRO, and the learning rate's schedule."""
