@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs `bertforge finetune` as pretrain_large.sh, which must lie beside this file, runs `pretrain`.
+# Runs `bertforge finetune` with one task per GPU, and requeues itself until it has finished.
 #
 #   sbatch slurm/finetune.sh task=mnli init=runs/large data=glue/MNLI out=runs/mnli
 #
@@ -13,6 +13,9 @@
 #SBATCH --signal=USR1@300
 set -euo pipefail
 
-# $0 is Slurm's copy of this script, so its folder is found through the job's record.
-folder=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p')
-BERTFORGE_COMMAND=finetune exec bash "${folder:-slurm}/pretrain_large.sh" "$@"
+# sbatch runs a copy of this script, so the folder that it came from is looked up in the job's record.
+submitted=$(scontrol show job "${SLURM_JOB_ID:-0}" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p') || true
+for folder in "$(dirname "$0")" "$submitted" slurm; do [[ -f $folder/common.sh ]] && break; done
+source "$folder/common.sh" # must lie beside this script
+
+train finetune "$@"

@@ -15,27 +15,10 @@
 #SBATCH --requeue
 set -euo pipefail
 
-fail() {
-    printf 'error: %s\n' "$1" >&2
-    exit 1
-}
+# sbatch runs a copy of this script, so the folder that it came from is looked up in the job's record.
+submitted=$(scontrol show job "${SLURM_JOB_ID:-0}" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p') || true
+for folder in "$(dirname "$0")" "$submitted" slurm; do [[ -f $folder/common.sh ]] && break; done
+source "$folder/common.sh" # must lie beside this script
 
-[[ ${SLURM_JOB_ID:-} ]] || fail "this is a batch script. Submit it with: sbatch slurm/preprocess.sh"
-
-if [[ ${BERTFORGE_MODULES:-} ]]; then
-    type module &>/dev/null || fail "BERTFORGE_MODULES is set, but there is no module command. Load them before sbatch."
-    set +u
-    # shellcheck disable=SC2086 # a list of words
-    module load $BERTFORGE_MODULES
-    set -u
-fi
-
-# $0 is Slurm's copy of this script, so the checkout is found through the job's record.
-script=$(scontrol show job "$SLURM_JOB_ID" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/preprocess\.sh.*|\1|p') || true
-for candidate in "${BERTFORGE:-bertforge}" .venv/bin/bertforge "$script/../.venv/bin/bertforge"; do
-    if command -v "$candidate" >/dev/null; then
-        exec "$candidate" preprocess runner=dask dask.slurm=true "$@"
-    fi
-    [[ -z ${BERTFORGE:-} ]] || break
-done
-fail "cannot find ${BERTFORGE:-bertforge}. Activate its environment before sbatch, or set BERTFORGE to its path."
+find_bertforge
+exec "$bertforge" preprocess runner=dask dask.slurm=true "$@"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Pretrains BERT-Base: pretrain_large.sh, which must lie beside this file, with another model and one node.
+# Pretrains BERT-Base on one node. It takes the same flags and keys as pretrain_large.sh.
 #
 #SBATCH --job-name=bertforge
 #SBATCH --nodes=1
@@ -11,6 +11,9 @@
 #SBATCH --signal=USR1@300
 set -euo pipefail
 
-# $0 is Slurm's copy of this script, so its folder is found through the job's record.
-folder=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p')
-BERTFORGE_MODEL=base exec bash "${folder:-slurm}/pretrain_large.sh" "$@"
+# sbatch runs a copy of this script, so the folder that it came from is looked up in the job's record.
+submitted=$(scontrol show job "${SLURM_JOB_ID:-0}" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p') || true
+for folder in "$(dirname "$0")" "$submitted" slurm; do [[ -f $folder/common.sh ]] && break; done
+source "$folder/common.sh" # must lie beside this script
+
+pretrain base "$@"

@@ -16,95 +16,11 @@
 #SBATCH --signal=USR1@300
 set -euo pipefail
 
-fail() {
-    printf 'error: %s\n' "$1" >&2
-    exit 1
-}
+# sbatch runs a copy of this script, so the folder that it came from is looked up in the job's record.
+submitted=$(scontrol show job "${SLURM_JOB_ID:-0}" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p') || true
+for folder in "$(dirname "$0")" "$submitted" slurm; do [[ -f $folder/common.sh ]] && break; done
+source "$folder/common.sh" # must lie beside this script
 
-[[ ${SLURM_JOB_ID:-} ]] || fail "this is a batch script. Submit it with: sbatch slurm/pretrain_large.sh"
-
-# Later values win, so the user's arguments override these.
-model=${BERTFORGE_MODEL:-large}
-data=data/shards out=runs/$model
-command=${BERTFORGE_COMMAND:-pretrain}
-defaults=(data="$data" out="$out")
-size=(model="$model" recipe=nvidia)
-[[ $command == pretrain ]] || defaults=() size=()
-for argument; do
-    case $argument in
-    data=*) data=${argument#data=} ;;
-    out=*) out=${argument#out=} ;;
-    init=*) size=() ;; # its sizes come from the model, and its recipe is a gentle one
-    esac
-done
-[[ $command != pretrain || -d ${data/#\~/$HOME} ]] || fail "there are no shards in $data (looking from $PWD). Set data=FOLDER, or make them with:
-  bertforge preprocess input=YOUR_CORPUS tokenizer=google-bert/bert-large-uncased seq_len=[128,512] out=$(printf %q "$data")"
-
-if [[ ${BERTFORGE_MODULES:-} ]]; then
-    type module &>/dev/null || fail "BERTFORGE_MODULES is set, but there is no module command. Load them before sbatch."
-    set +u
-    # shellcheck disable=SC2086 # a list of words
-    module load $BERTFORGE_MODULES
-    set -u
-fi
-read -ra container <<<"${BERTFORGE_CONTAINER:-}"
-read -ra srun_flags <<<"${BERTFORGE_SRUN_FLAGS:-}"
-
-# $0 is Slurm's copy of this script, so the checkout is found through the job's record.
-find_bertforge() {
-    local script candidate
-    script=$(scontrol show job "$SLURM_JOB_ID" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/[^/]*\.sh.*|\1|p')
-    for candidate in "${BERTFORGE:-bertforge}" .venv/bin/bertforge "$script/../.venv/bin/bertforge"; do
-        command -v "$candidate" && return
-        [[ -z ${BERTFORGE:-} ]] || break
-    done
-    return 1
-}
-if [[ ${BERTFORGE_CONTAINER:-} || ${BERTFORGE_SRUN_FLAGS:-} == *--container* ]]; then
-    bertforge=${BERTFORGE:-bertforge} # the one inside
-elif ! bertforge=$(find_bertforge); then
-    fail "cannot find ${BERTFORGE:-bertforge}. Activate its environment before sbatch, or set BERTFORGE to its path."
-fi
-
-visible=${CUDA_VISIBLE_DEVICES:-}
-commas=${visible//[^,]/}
-tasks=${SLURM_GPUS_ON_NODE:-$((${#commas} + 1))} # Slurm before 21.08 does not set the first
-cpus=$((SLURM_CPUS_ON_NODE / tasks > 0 ? SLURM_CPUS_ON_NODE / tasks : 1))
-
-# The ranks meet at the first node's address: its name in Slurm need not be one that resolves.
-if [[ -z ${MASTER_ADDR:-} ]]; then
-    MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" 2>/dev/null | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p') || true
-fi
-export MASTER_ADDR=${MASTER_ADDR:-$(hostname)}
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus < $(nproc) / tasks ? cpus : ($(nproc) + tasks - 1) / tasks))}
-
-# srun would take these as new requests, at odds with a --gres flag. Without them every task sees all its node's GPUs,
-# which NCCL needs. The ranks' places must come from Slurm, and not from the shell that submitted the job.
-unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK RANK WORLD_SIZE
-
-export BERTFORGE_ERROR_MARK=$PWD/.bertforge-error-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
-
-# Slurm signals the tasks itself. This shell only has to outlive them, and to pass on a USR1 that was sent to it.
-trap : TERM
-trap 'kill -USR1 $! 2>/dev/null || true' USR1
-srun --export=ALL --kill-on-bad-exit=1 --nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * tasks)) \
-    --ntasks-per-node="$tasks" --cpus-per-task="$cpus" ${srun_flags[@]+"${srun_flags[@]}"} \
-    ${container[@]+"${container[@]}"} "$bertforge" "$command" ${defaults[@]+"${defaults[@]}"} ${size[@]+"${size[@]}"} "$@" &
-until wait $! && status=0 || status=$?; ! kill -0 $! 2>/dev/null; do :; done # a trap ends `wait` early
-
-rm "$BERTFORGE_ERROR_MARK" 2>/dev/null && exit 1 # a rank has said what is wrong, and a retry would not mend it
-# 75: saved and stopped on a signal. 76, or over 130: a task or a node was lost.
-((status == 75 || status == 76 || status > 130)) || exit $status
-record=$(scontrol show job "$SLURM_JOB_ID") || exit $status
-[[ $record =~ JobState=RUNNING|Reason=TimeLimit ]] || exit $status # cancelled, or already requeued by Slurm
-
-# A job that keeps ending at the same checkpoint is not unlucky, but broken.
-out=${out/#\~/$HOME}
-attempt="$SLURM_JOB_ID $(echo "$out"/{,*/,*/*/}checkpoints/step-*[0-9] | cksum)" # fine-tuning may hold several runs
-mkdir -p "$out"
-echo "$attempt" >>"$out/.attempts"
-(($(grep -cxF "$attempt" "$out/.attempts") <= ${BERTFORGE_RETRIES:-3})) ||
-    fail "the job ended again without a new checkpoint, and is not requeued. Mend the cause above and submit it again."
-echo "requeueing job $SLURM_JOB_ID"
-scontrol requeue "$SLURM_JOB_ID"
-exit $status
+# Users' copies of the first release's finetune.sh and pretrain_base.sh run this script with these two variables.
+[[ ${BERTFORGE_COMMAND:-pretrain} == pretrain ]] || train "$BERTFORGE_COMMAND" "$@"
+pretrain "${BERTFORGE_MODEL:-large}" "$@"
