@@ -21,7 +21,7 @@ demo: $(READY)
 test: $(READY)
 	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
-# The package as a folder of links, for mypy, which cannot follow setup.py's mapping.
+# The package as a folder of links, for mypy and import-linter, which cannot follow setup.py's mapping.
 LINKED := build/linked
 $(LINKED):
 	mkdir -p $@/bertforge
@@ -32,6 +32,7 @@ lint: $(READY) | $(LINKED)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	cd $(LINKED) && $(BIN)/mypy --config-file ../../pyproject.toml -p bertforge -p benchmarks
+	cd $(LINKED) && $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 # TRITON=3.6.0 reports on that version instead of the pinned one.
 OTHER_TRITON := $(if $(TRITON),$(CURDIR)/.venv/triton-$(TRITON))
