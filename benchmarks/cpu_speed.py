@@ -50,7 +50,7 @@ def loader(data: str, steps: int) -> None:
 
 def _peer_rates(plan: Plan) -> list[float]:
     model, phase = peer_model(plan.config), plan.phases[0]
-    optimizer, rates = torch.optim.AdamW(model.parameters(), phase.lr, eps=1e-6, fused=True), []
+    optimizer, rates = torch.optim.AdamW(model.parameters(), phase.schedule.lr, eps=1e-6, fused=True), []
     for step in range(phase.steps):
         share = phase.objective.read_share(step * phase.batch_size, phase.batch_size, 0, Ranks(0, 1, 1, CPU), 1 << 30)
         rows = Rows.from_arrow(share.parts[0])

@@ -30,7 +30,7 @@ from bertforge.train.distributed.placement import Placement
 from bertforge.train.distributed.ranks import Ranks, join_ranks
 from bertforge.train.objectives.masked_lm import MaskedLoss
 from bertforge.train.settings import OptimizerSettings
-from bertforge.train.steps import train_step
+from bertforge.train.trainer import train_step
 
 CONFIG = BertConfig(30522 // 8, layers=24, hidden=128, heads=2, intermediate=512, max_positions=64)
 PARAMETERS, MICRO_STEPS = count_parameters(CONFIG), 2

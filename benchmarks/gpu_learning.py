@@ -58,7 +58,7 @@ def learning(scale: Scale, figures: Figures) -> None:
         for number, (name, own) in enumerate(_RUNS.items()):
             folder = RunFolder(f"{scratch}/{number}")
             unsaved_run([*job, f"steps={steps}", f"batch_size={batch_size}", *own], folder, ranks)
-            losses = [math.nan if row["mlm_loss"] is None else row["mlm_loss"] for row in folder.read_metrics()]
+            losses = [math.nan if row["mlm_loss"] is None else row["mlm_loss"] for row in folder.metrics.read()]
             last = statistics.fmean(losses[-10:])
             if number == 0:
                 reference = last

@@ -20,8 +20,9 @@ from bertforge.train.checkpoint.saver import Saver
 from bertforge.train.checkpoint.state import Progress
 from bertforge.train.distributed.placement import Placement
 from bertforge.train.distributed.ranks import join_ranks
+from bertforge.train.monitor.metrics import JsonLines
 from bertforge.train.run_folder import RunFolder
-from bertforge.train.steps import StepResult, train_step
+from bertforge.train.trainer import StepResult, train_step
 
 _TOP_KERNELS = 30
 
@@ -44,11 +45,11 @@ class _RecordedRun(RunFolder):
         self._on_gpu = scale.device.type == "cuda"
 
     def append_metrics(self, row: dict[str, Any]) -> None:
-        super().append_metrics(row)
+        JsonLines.append(self.metrics, row)
         for name in ("metrics.jsonl", "events.jsonl", "tuning.json"):
             shutil.copy(self.path / name, self._figures.folder)
         phase = (row["step"] - 1) // self._steps
-        if timed := self.read_metrics()[phase * self._steps :][1 : self._steps - 1]:
+        if timed := self.metrics.read()[phase * self._steps :][1 : self._steps - 1]:
             medians = {
                 key: statistics.median(one[key] for one in timed) for key in ("tokens_per_second", "mfu", "data_wait")
             }
@@ -96,5 +97,8 @@ def pretrain(scale: Scale, figures: Figures) -> None:
         ]
         job += ["optimizer.lr=1e-5", "phase2.lr=1e-5"]  # as in the first steps of a warm-up that is thousands long
         folder = _RecordedRun(f"{scratch}/run", scale, steps, figures)
-        with patch.object(trainer, "train_step", folder.train_step):
+        with (
+            patch.object(trainer, "train_step", folder.train_step),
+            patch.object(folder.metrics, "append", folder.append_metrics),
+        ):
             unsaved_run(job, folder, ranks, save_only_the_last)

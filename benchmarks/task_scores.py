@@ -57,7 +57,7 @@ def _peer_rate(arguments: list[str]) -> float:
     model = (
         transformers.BertForSequenceClassification.from_pretrained(TINY, num_labels=job.head.outputs).to(device).train()
     )
-    optimizer, tokens, seconds = torch.optim.AdamW(model.parameters(), phase.lr, fused=True), 0, 0.0
+    optimizer, tokens, seconds = torch.optim.AdamW(model.parameters(), phase.schedule.lr, fused=True), 0, 0.0
     for step in range(_TIMED_STEPS):
         rows = np.random.default_rng(step).choice(len(job.train), phase.batch_size, replace=False)
         batch, targets = job.train.batch(rows, device), torch.from_numpy(job.train.targets_of(rows)).to(device)

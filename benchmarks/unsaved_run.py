@@ -6,7 +6,7 @@ from unittest.mock import DEFAULT, patch
 
 from benchmarks.plans import plan_of
 from bertforge.model import huggingface
-from bertforge.train import run
+from bertforge.train import trainer
 from bertforge.train.checkpoint.saver import Saver
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.run_folder import RunFolder
@@ -27,8 +27,8 @@ def unsaved_run(arguments: list[str], folder: RunFolder, ranks: Ranks, save: Cal
             return build_model(*given)
 
     with (
-        patch.object(huggingface, "build_model", build_on_the_device),
+        patch.object(trainer, "build_model", build_on_the_device),
         patch.multiple(Saver, try_out=DEFAULT, save=save),
-        patch.object(run, "export_checkpoint"),
+        patch.object(trainer, "export_checkpoint"),
     ):
-        run.run_rank(plan_of(*arguments, *_QUIET, f"device={ranks.device.type}"), folder, ranks)
+        trainer.train(plan_of(*arguments, *_QUIET, f"device={ranks.device.type}"), folder, ranks)

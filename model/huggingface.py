@@ -148,14 +148,23 @@ def set_weights(model: Model, weights: Mapping[str, Tensor]) -> None:
             view_of(model, tensor).copy_(weights[tensor.name])
 
 
-def build_model(config: BertConfig, kernels: Kernels, weights: Mapping[str, Tensor]) -> Model:
-    """With random weights where `weights` has none."""
+def build_model(
+    config: BertConfig,
+    kernels: Kernels,
+    weights: Mapping[str, Tensor],
+    frozen: tuple[str, ...] = (),
+    recompute: bool = False,
+) -> Model:
+    """With random weights where `weights` has none. Parameters whose names start with one of `frozen` do not train."""
     setting = DRAWS_WEIGHTS.set(any(tensor.name not in weights for tensor in published_tensors(config)))
     try:
         model = (BertForPretraining if config.head.kind == "pretraining" else BertForTask)(config, kernels)
     finally:
         DRAWS_WEIGHTS.reset(setting)
     set_weights(model, weights)
+    model.encoder.recompute = recompute and not frozen
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.startswith(frozen))
     return model
 
 

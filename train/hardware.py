@@ -4,7 +4,10 @@ import ctypes
 import gc
 import importlib.metadata
 import platform
+import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,9 +111,18 @@ def fitting_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: Ste
     return int(tokens)
 
 
-def micro_batch_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind, ranks: Ranks) -> int:
-    """The size that an untuned run takes."""
-    return max(seq_len, min(fitting_tokens(config, seq_len, mask_rate, kind, ranks), MOST_TOKENS[kind.device]))
+@contextmanager
+def explaining_out_of_memory(most_tokens: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # A CPU's allocator, and cuBLAS's, raise plain RuntimeErrors.
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|ALLOC_FAILED", str(error)):
+            raise
+        raise UserError(
+            f"a micro-batch of {most_tokens} tokens does not fit in memory. Lower micro_batch_tokens, or set "
+            "activation_checkpointing=true. Neither changes the batch, and the same out then resumes."
+        ) from None
 
 
 def training_flops(config: BertConfig, lengths: np.ndarray, masked: int) -> float:

@@ -1,18 +1,22 @@
 """What a run will do, once its settings and data have been checked against each other."""
 
 import dataclasses
-import math
+import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.keys import differences
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
+from bertforge.model.neighbour_start import neighbour_start
 from bertforge.model.published import PublishedTensor, published_tensors
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
@@ -21,7 +25,10 @@ from bertforge.train.checkpoint.init import Origin
 from bertforge.train.data.order import Share
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.objectives.objective import Objective
+from bertforge.train.optim.schedule import Schedule
 from bertforge.train.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 SIZES = ("layers", "hidden", "heads", "intermediate", "max_positions")
 
@@ -34,10 +41,7 @@ class Phase:
     steps_before: int
     steps: int
     batch_size: int
-    lr: float
-    warmup: float
-    decay_power: float
-    decay_share: float
+    schedule: Schedule
     validate_every: int
 
     @property
@@ -45,29 +49,24 @@ class Phase:
         return self.steps_before + self.steps
 
     def describe(self) -> str:
-        return (
-            f"length {self.objective.seq_len}: {self.steps:,} steps of {self.batch_size:,} rows at lr {self.lr:g}, "
-            + self.objective.describe(self.steps * self.batch_size)
-        )
+        steps = f"{self.steps:,} steps of {self.batch_size:,} rows at lr {self.schedule.lr:g}"
+        return f"length {self.objective.seq_len}: {steps}, {self.objective.describe(self.steps * self.batch_size)}"
 
     def lr_at(self, step: int) -> float:
-        """With a `decay_share` of 1 the decay counts from the phase's start, as in Google's and NVIDIA's code."""
-        own_step, warmup_steps = step - self.steps_before, math.ceil(round(self.warmup * self.steps, 6))
-        if own_step <= warmup_steps:
-            return self.lr * own_step / warmup_steps
-        return self.lr * min(1, (1 - (own_step - 1) / self.steps) / self.decay_share) ** self.decay_power
+        return self.schedule.lr_at(step - self.steps_before, self.steps)
+
+    def is_due(self, step: int, every: int) -> bool:
+        return step == self.last_step or (every > 0 and step % every == 0)
 
     def shares(self, step: int, place: int, ranks: Ranks, most_tokens: int) -> Iterator[Share]:
         """Of the steps after `step`, by which `place` rows were taken. Each is read while the one before computes."""
+        read = self.objective.read_share
         with ThreadPoolExecutor(1) as reader:
             pending = None
             for done in range(step, self.last_step):
-                batch = (
-                    place + (done - step) * self.batch_size,
-                    self.batch_size,
-                    (done - self.steps_before) / self.steps,
-                )
-                ready, pending = pending, reader.submit(self.objective.read_share, *batch, ranks, most_tokens)
+                progress = (done - self.steps_before) / self.steps
+                ready, pending = pending, reader.submit(read, place, self.batch_size, progress, ranks, most_tokens)
+                place += self.batch_size
                 if ready:
                     yield ready.result()
             if pending:
@@ -105,15 +104,33 @@ class Plan:
         settings, first = self.settings, self.phases[0]
         identity: dict[str, Any] = {"data": " ".join(phase.objective.fingerprint for phase in self.phases)}
         identity |= {"init": self.init and self.init.source.name, "resume_from": self.resume_from}
-        identity |= {"decay_power": first.decay_power, "clip_norm": settings.clip_norm, "seed": settings.seed}
+        identity |= {"decay_power": first.schedule.decay_power, "clip_norm": settings.clip_norm, "seed": settings.seed}
         identity |= {f"model.{name}": getattr(self.config, name) for name in (*SIZES, "dropout")}
         identity |= {f"optimizer.{name}": value for name, value in dataclasses.asdict(settings.optimizer).items()}
         if settings.optimizer.name != "muon":
             del identity["optimizer.muon_scale"]
-        identity |= {name: getattr(first, name) for name in ("steps", "batch_size", "warmup")}
-        for phase in self.phases[1:]:
-            identity |= {f"phase2.{name}": getattr(phase, name) for name in ("steps", "batch_size", "lr", "warmup")}
+        identity |= {"steps": first.steps, "batch_size": first.batch_size, "warmup": first.schedule.warmup}
+        for second in self.phases[1:]:
+            identity |= {"phase2.steps": second.steps, "phase2.batch_size": second.batch_size}
+            identity |= {"phase2.lr": second.schedule.lr, "phase2.warmup": second.schedule.warmup}
         return identity | self.particulars
+
+    def starting_weights(self, checkpoint: Path | None) -> dict[str, Tensor]:
+        """By Hugging Face's names. What is missing here starts from random values."""
+        if checkpoint:
+            return huggingface.read_weights(ModelSource(str(checkpoint), "checkpoint"), self.config)
+        if not self.init:
+            return neighbour_start(self.config) if self.neighbour_start else {}
+        weights, names = (
+            self.init.weights(self.config, self.tokenizer),
+            [one.name for one in published_tensors(self.config)],
+        )
+        # A task's own layers are expected to be new.
+        if missing := [name for name in names if name.startswith(("bert.", "cls.")) and name not in weights]:
+            log.warning("%s lacks these tensors, which start afresh: %s", self.init.source, ", ".join(missing))
+        if self.output_bias:
+            weights.setdefault(names[-1], torch.tensor([self.output_bias]))
+        return weights
 
     def branch_point(self) -> Path | None:
         """The checkpoint that `resume_from` names. Looked at only until the branch has one of its own."""

@@ -1,168 +1,270 @@
-"""The training loop of one rank."""
+"""The training loop, for pretraining and fine-tuning alike. Every rank runs all of it.
 
+Read from the top: `train` is a whole run, `train_step` is one step, and `Trainer.train_phase` is the loop.
+"""
+
+import dataclasses
 import logging
-import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
+import numpy as np
+import psutil
 import torch
 
-from bertforge.files.errors import UserError
+from bertforge.files.locks import exclusive
+from bertforge.kernels.selection.backend import select_kernels
+from bertforge.kernels.selection.devices import DTYPES
+from bertforge.kernels.sequences import to_device
+from bertforge.kernels.sets import Kernels
+from bertforge.model.huggingface import build_model
+from bertforge.model.published import count_parameters
 from bertforge.preprocessing.draws import draw
-from bertforge.train.checkpoint.saver import Saver
+from bertforge.train import hardware
+from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint.export import export_checkpoint
+from bertforge.train.checkpoint.saver import FixedContent, Saver
+from bertforge.train.checkpoint.state import Progress, restore_state
 from bertforge.train.data.order import Share
 from bertforge.train.distributed import signals
+from bertforge.train.distributed.engine import WEIGHTS, Engine
 from bertforge.train.distributed.ranks import Ranks
-from bertforge.train.learner import Learner
+from bertforge.train.distributed.watchdog import watchdog
 from bertforge.train.monitor.health import Health
 from bertforge.train.monitor.speed import SpeedMeter
 from bertforge.train.monitor.tracking import Tracker
-from bertforge.train.objectives.objective import Validation
+from bertforge.train.objectives.objective import Loss, Metrics, Validation
 from bertforge.train.plan import Phase, Plan
-from bertforge.train.steps import train_step, try_micro_batch
+from bertforge.train.run_folder import RunFolder
+from bertforge.train.tuning.choice import choose, is_tuned
+from bertforge.train.tuning.tuner import Job
 
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def _naming_the_key(most_tokens: int) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        # A CPU's allocator, and cuBLAS's, raise plain RuntimeErrors.
-        if isinstance(error, RuntimeError) and not any(
-            x in str(error) for x in ("out of memory", "allocate memory", "ALLOC_FAILED")
-        ):
-            raise
-        raise UserError(
-            f"a micro-batch of {most_tokens} tokens does not fit in memory. Lower micro_batch_tokens, or set "
-            "activation_checkpointing=true. Neither changes the batch, and the same out then resumes."
-        ) from None
+def train(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None = None) -> None:
+    """Starts or resumes the run, trains it and exports it. Start-up counts from `started`, or the process's start."""
+    with ExitStack() as resources:
+        trainer = Trainer(plan, folder, ranks, resources)
+        trainer.preflight()
+        with watchdog(ranks, plan.settings.hang_seconds):
+            if trainer.tracker:
+                trainer.tracker.record_start(trainer.state.step, started or psutil.Process().create_time())
+            if plan.init and trainer.state.step == 0 and not plan.config.head.outputs:
+                trainer.validate_init()
+            for phase, choice in trainer.choices.items():
+                with hardware.explaining_out_of_memory(choice.micro_batch_tokens):
+                    trainer.train_phase(phase)
+            trainer.state.warn_if_worse_than_init()
+            if ranks.is_first:
+                step = (plan.exports_best and trainer.state.best_step) or plan.last_step
+                export_checkpoint(checkpoints.path_of(folder.checkpoints, step), folder.model)
+            ranks.wait_for_all()  # or ranks that had exited cleanly could hide a failed export from srun
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: Metrics
+    grad_norm: float | None  # None if it was not finite, and the update was skipped
+    counts: list[int]  # for each loss, how many predictions the whole batch has
+    flags: list[bool]  # for each flag, whether some rank raised it
+
+
+def train_step(
+    engine: Engine, objective: Loss, share: Share, lr: float, ranks: Ranks, flags: Callable[[], Sequence[bool]] = tuple
+) -> StepResult:
+    """Forward and backward on each of this rank's micro-batches, and then one update."""
+    # Divide by the whole batch's counts: a mean of micro-batch means would overweight short ones.
+    batch_counts = ranks.sum(to_device(np.array(share.counts), ranks.device))
+    loss_weights = 1 / batch_counts.clamp(min=1)
+    sums = torch.zeros(2 * len(share.counts), dtype=torch.float64, device=ranks.device)
+
+    engine.model.train()
+    for index, part in enumerate(share.parts, 1):
+        ranks.note_progress()
+        losses, correct = objective.loss_sums(engine.model, engine.kernels, part, ranks.device)  # forward
+        engine.accumulate((losses * loss_weights).sum(), is_last=index == len(share.parts))  # backward
+        sums += torch.cat([losses.detach(), correct])
+
+    # All that the host needs comes back with the update, so that it waits for the device only once a step.
+    from_host = to_device(np.array([*share.counts, *flags()], np.float64), ranks.device)
+    grad_norm, totals = engine.update(lr, torch.cat([sums, from_host]))
+    loss_sums, hits, counts, votes = np.split(totals, len(share.counts) * np.arange(1, 4))
+    metrics = objective.metrics(loss_sums.tolist(), hits.tolist(), counts.tolist())
+    return StepResult(metrics, grad_norm, counts.astype(int).tolist(), (votes > 0).tolist())
 
 
 class Trainer:
-    """Only rank 0 has a tracker."""
+    """What a rank keeps between steps. The loop comes first, and the set-up last."""
 
-    def __init__(self, plan: Plan, ranks: Ranks, learner: Learner, saver: Saver, tracker: Tracker | None) -> None:
-        self._plan, self._ranks, self._learner, self._saver, self._tracker = plan, ranks, learner, saver, tracker
-        self._settings, self._engine, self._progress = plan.settings, learner.engine, learner.progress
-        self._phases = list(learner.choices)
-        self._most_tokens = {phase: choice.micro_batch_tokens for phase, choice in learner.choices.items()}
+    state: Progress
+    tracker: Tracker | None  # only rank 0 has one
 
-    def _use_kernels_of(self, phase: Phase) -> None:
-        self._engine.use(self._learner.choices[phase].kernels)
+    def train_phase(self, phase: Phase) -> None:
+        state, ranks, settings, objective = self.state, self._ranks, self._plan.settings, phase.objective
+        if state.data != objective.fingerprint:  # a new phase, or a branch on other shards, starts at the first row
+            state.data, state.place, state.health = objective.fingerprint, 0, Health()
+        choice = self.choices[phase]
+        self._engine.use(choice.kernels)
+        speed = SpeedMeter(self._plan.config, ranks.size * self._peak_tflops * 1e12)
 
-    def rehearse(self) -> None:
-        """Whatever would end the run on its first day in phase 2, or at its first save, ends it now."""
-        for phase in self._phases:
-            log.info("%s; micro_batch_tokens=%d", phase.describe(), self._most_tokens[phase])
-            for warning in phase.objective.warnings(phase.batch_size):
-                log.warning(warning)
-            self._use_kernels_of(phase)
-            with _naming_the_key(self._most_tokens[phase]):
-                part = phase.objective.largest_part(-(-phase.batch_size // self._ranks.size), self._most_tokens[phase])
-                try_micro_batch(self._engine, phase.objective, part, self._ranks)
-        if self._phases:
-            self._saver.try_out(self._progress)
+        for share in speed.timed(phase.shares(state.step, state.place, ranks, choice.micro_batch_tokens)):
+            state.count_step(share.all_lengths, objective.seq_len)
+            torch.manual_seed(int(draw(settings.seed, state.step, ranks.rank)[0]))  # for dropout
+            lr = phase.lr_at(state.step)
+            result = train_step(self._engine, objective, share, lr, ranks, self._flags)
+            self._log_and_check_health(phase, share, lr, result, speed)
+            self._saver.raise_failure()
+
+            is_best, flags = False, result.flags
+            if objective.can_validate and phase.is_due(state.step, phase.validate_every):
+                is_best = state.note_validation(self._validate(phase)) and settings.checkpoint.best
+                flags = ranks.any(self._flags())  # again, since time has passed
+            save_is_overdue, stop, interrupted = flags
+
+            is_routine = save_is_overdue or phase.is_due(state.step, settings.checkpoint.every)
+            if (is_routine and not state.health.is_suspect) or is_best or stop or state.step == phase.last_step:
+                with self._timed("save"):
+                    self._saver.save(state, wait=stop or state.step == self._plan.last_step)
+            if stop and state.step < self._plan.last_step:
+                log.info("saved step %d and stopped, as asked. The same command resumes the run.", state.step)
+                raise signals.Stopped(interrupted)
+        log.info("length %d: %s", objective.seq_len, speed.summary())
+
+    def _flags(self) -> list[bool]:
+        """(a save is overdue, this rank was told to stop, it was told so by Ctrl-C)"""
+        return [self._saver.is_overdue, bool(signals.received), signals.was_interrupted()]
+
+    def _log_and_check_health(
+        self, phase: Phase, share: Share, lr: float, result: StepResult, speed: SpeedMeter
+    ) -> None:
+        state, settings, unigram_loss = self.state, self._plan.settings, phase.objective.unigram_loss
+        masked_tokens = result.counts[0] if phase.objective.mask_rate else 0
+        speed.count_step(share.all_lengths, masked_tokens)
+        if self.tracker:
+            if phase.is_due(state.step, settings.log_every):
+                skipped = state.step - self._engine.updates
+                update = {"grad_norm": result.grad_norm, "lr": lr, "skipped_steps": skipped, "tokens": state.tokens}
+                if unigram_loss is not None:
+                    update["unigram_loss"] = unigram_loss
+                self.tracker.record_training(state.step, result.metrics | update | speed.report())
+            self.tracker.count_step()
+        state.health.note_update(state.step, result.grad_norm is None, self._engine.scales_loss, settings.health)
+        if masked_tokens and unigram_loss is not None:
+            state.health.note_loss(state.step, result.metrics["mlm_loss"] or 0.0, unigram_loss, settings.health)
+
+    def _validate(self, phase: Phase, record: bool = True) -> Validation:
+        with self._timed("validation"):
+            validation = phase.objective.validate(self._engine, self.choices[phase].micro_batch_tokens, self._ranks)
+        if self.tracker and record:
+            self.tracker.record_validation(self.state.step, validation)
+        return validation
 
     @contextmanager
     def _timed(self, event: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        if self._tracker:
-            self._tracker.record_event(event, self._progress.step, time.perf_counter() - start)
+        if self.tracker:
+            self.tracker.record_event(event, self.state.step, time.perf_counter() - start)
 
-    def _validate(self, phase: Phase) -> Validation:
-        with self._timed("validation"):
-            return phase.objective.validate(self._engine, self._most_tokens[phase], self._ranks)
-
-    def _validate_init(self) -> None:
-        for phase in self._phases:
+    def validate_init(self) -> None:
+        """The first phase's loss begins the logged curve, and the last phase's is what the run must end below."""
+        for phase, choice in self.choices.items():
             if phase.objective.can_validate:
-                self._use_kernels_of(phase)
-                validation = self._validate(phase)
-                if phase is self._phases[0] and self._tracker:
-                    self._tracker.record_validation(0, validation)
-                if phase is self._phases[-1]:
-                    self._progress.init_loss = validation.badness
+                self._engine.use(choice.kernels)
+                validation = self._validate(phase, record=phase is self._plan.phases[0])
+                if phase is self._plan.phases[-1]:
+                    self.state.init_loss = validation.badness
 
-    def _votes(self) -> list[bool]:
-        """(a save is overdue, this rank was told to stop, it was told so by Ctrl-C)"""
-        return [self._saver.is_overdue, bool(signals.received), signal.SIGINT in signals.received]
+    def preflight(self) -> None:
+        """Whatever would end the run on its first day in phase 2, or at its first save, ends it now."""
+        engine, ranks = self._engine, self._ranks
+        for phase, choice in self.choices.items():
+            objective, most_tokens = phase.objective, choice.micro_batch_tokens
+            log.info("%s; micro_batch_tokens=%d", phase.describe(), most_tokens)
+            for warning in objective.warnings(phase.batch_size):
+                log.warning(warning)
+            engine.use(choice.kernels)
+            with hardware.explaining_out_of_memory(most_tokens):
+                part = objective.largest_part(-(-phase.batch_size // ranks.size), most_tokens)
+                losses, _ = objective.loss_sums(engine.model.train(), engine.kernels, part, ranks.device)
+                engine.accumulate(losses.sum() * 0, is_last=False)  # adds nothing to the first step's gradient
+        if self.choices:
+            self._saver.try_out(self.state)
 
-    def _step(self, phase: Phase, share: Share, speed: SpeedMeter) -> list[bool]:
-        """Returns the ranks' votes."""
-        settings, progress = self._settings, self._progress
-        progress.step += 1
-        progress.place += phase.batch_size
-        progress.tokens += int(share.all_lengths.sum())
-        progress.longest_trained = max(progress.longest_trained, phase.objective.seq_len)
-        torch.manual_seed(int(draw(settings.seed, progress.step, self._ranks.rank)[0]))  # for dropout
-        lr, unigram_loss = phase.lr_at(progress.step), phase.objective.unigram_loss
-        result = train_step(self._engine, phase.objective, share, lr, self._ranks, self._votes)
-        masked = result.counts[0] if phase.objective.mask_rate else 0
-        speed.count_step(share.all_lengths, masked)
+    def __init__(self, plan: Plan, folder: RunFolder, ranks: Ranks, resources: ExitStack) -> None:
+        """Locks the folder, chooses the kernels, and builds the model and its optimizer, from a checkpoint if any."""
+        self._plan, self._ranks, settings = plan, ranks, plan.settings
+        ranks.stop_if_asked()  # also a barrier: every rank has checked the folder before rank 0 changes it
+        own_checkpoint = branch_point = check_lock = None
+        if ranks.is_first:
+            check_lock = resources.enter_context(exclusive(folder.path))
+            folder.check(plan)  # again, now that no other job can be writing
+            own_checkpoint = checkpoints.latest_sound(folder.checkpoints)
+            branch_point = None if own_checkpoint else plan.branch_point()
+        own_checkpoint, branch_point = ranks.from_first((own_checkpoint, branch_point))
+        checkpoint = own_checkpoint or branch_point
 
-        skipped = result.grad_norm is None
-        if self._tracker:
-            if self._is_due(settings.log_every, phase):
-                skips = progress.step - self._engine.updates
-                update = {"grad_norm": result.grad_norm, "lr": lr, "skipped_steps": skips, "tokens": progress.tokens}
-                update |= {} if unigram_loss is None else {"unigram_loss": unigram_loss}
-                self._tracker.record_training(progress.step, result.metrics | update | speed.report())
-            self._tracker.count_step()
-        progress.health.note_update(progress.step, skipped, self._learner.kind.dtype == torch.float16, settings.health)
-        if masked and unigram_loss is not None:
-            progress.health.note_loss(progress.step, result.metrics["mlm_loss"] or 0.0, unigram_loss, settings.health)
-        return result.flags
+        precision = hardware.choose_precision(settings.precision, ranks.device)
+        dtype = DTYPES[precision]
+        self._peak_tflops = settings.peak_tflops or hardware.peak_tflops(ranks.device, dtype)
+        steps_done = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
+        kernels = self._choose_kernels(dtype, steps_done, folder)
 
-    def _is_due(self, every: int, phase: Phase) -> bool:
-        return self._progress.step == phase.last_step or (every > 0 and self._progress.step % every == 0)
+        torch.manual_seed(settings.seed)
+        weights = plan.starting_weights(checkpoint)
+        model = build_model(plan.config, kernels, weights, plan.frozen, settings.activation_checkpointing)
+        frozen = {one.name: weights[one.name].float().clone() for one in plan.frozen_tensors() if ranks.is_first}
+        self._engine = Engine(
+            model, ranks, settings.optimizer, settings.zero, dtype, settings.clip_norm, plan.has_pairs
+        )
+        self._engine.restore(WEIGHTS, weights)  # DeepSpeed made its fp32 copy from the rounded model
+        self.state = Progress(longest_trained=plan.init.longest_trained if plan.init else 0)
+        if checkpoint:
+            self.state = restore_state(checkpoint, self._engine, is_branch=not own_checkpoint)
+        ranks.stop_if_asked()
 
-    def _validate_save_or_stop(self, phase: Phase, votes: list[bool]) -> None:
-        settings, progress = self._settings, self._progress
-        self._saver.raise_failure()
-        is_best = False
-        if phase.objective.can_validate and self._is_due(phase.validate_every, phase):
-            validation = self._validate(phase)
-            is_best = progress.note_validation(validation) and settings.checkpoint.best
-            if self._tracker:
-                self._tracker.record_validation(progress.step, validation)
-            votes = self._ranks.any(self._votes())  # again, since time has passed
-        overdue, stop, interrupted = votes
-        routine = (overdue or self._is_due(settings.checkpoint.every, phase)) and not progress.health.is_suspect
-        if routine or stop or is_best or progress.step == phase.last_step:
-            with self._timed("save"):
-                self._saver.save(progress, wait=stop or progress.step == self._plan.last_step)
-        if stop and progress.step < self._plan.last_step:
-            log.info("saved step %d and stopped, as asked. The same command resumes the run.", progress.step)
-            raise signals.Stopped(signals.EXIT_INTERRUPTED if interrupted else signals.EXIT_STOPPED)
+        self.tracker = None
+        if ranks.is_first:
+            resolved = {"parameters": count_parameters(plan.config), "ranks": ranks.size, "device": ranks.device.type}
+            resolved |= {"precision": precision, "kernels": kernels.name, "peak_tflops": self._peak_tflops}
+            summary = "{parameters:,} parameters; ranks={ranks} device={device} precision={precision} kernels={kernels}"
+            log.info(summary.format(**resolved))
+            if checkpoint:
+                log.info("resuming from %s", checkpoint)
+            run_id = folder.start(plan, steps_done, [one.tuning for one in self.choices.values() if one.tuning])
+            tracker = Tracker(folder.metrics, folder.events, steps_done, plan.last_step, settings.profile_steps)
+            self.tracker = resources.enter_context(tracker)
+            self.tracker.connect_wandb(settings.wandb, run_id, dataclasses.asdict(settings) | {"resolved": resolved})
+        fixed = FixedContent(plan.tokenizer, frozen, plan.identity(), [phase.last_step for phase in plan.phases])
+        saver = Saver(self._engine, ranks, folder.checkpoints, settings.checkpoint, fixed, check_lock)
+        self._saver = resources.enter_context(saver)
 
-    def _train(self, phase: Phase) -> None:
-        progress, objective = self._progress, phase.objective
-        # A branch may have changed the batch size or the data. On the same data it goes on from the same row.
-        if progress.data != objective.fingerprint:
-            progress.data, progress.place, progress.health = objective.fingerprint, 0, Health()
-        self._use_kernels_of(phase)
-        speed = SpeedMeter(self._plan.config, self._ranks.size * self._learner.resolved["peak_tflops"] * 1e12)
-        for share in speed.timed(phase.shares(progress.step, progress.place, self._ranks, self._most_tokens[phase])):
-            votes = self._step(phase, share, speed)
-            self._validate_save_or_stop(phase, votes)
-        log.info("length %d: %s", objective.seq_len, speed.summary())
-
-    def train(self) -> None:
-        progress = self._progress
-        if self._tracker:
-            self._tracker.record_start(progress.step)
-        if self._plan.init and progress.step == 0 and not self._plan.config.head.outputs:
-            self._validate_init()
-        for phase in self._phases:
-            with _naming_the_key(self._most_tokens[phase]):
-                self._train(phase)
-        final_loss = (progress.validation or {}).get("mlm_loss")
-        if progress.init_loss and final_loss and not final_loss <= progress.init_loss:
-            log.warning(
-                "the model ends worse than init: validation masked-LM loss %.3f, from %.3f. Lower optimizer.lr",
-                *(final_loss, progress.init_loss),
+    def _choose_kernels(self, dtype: torch.dtype, steps_done: int, folder: RunFolder) -> Kernels:
+        """Returns the untuned kernels, and sets `choices` for the phases that are still to run."""
+        plan, ranks, settings = self._plan, self._ranks, self._plan.settings
+        is_one_node = ranks.size == ranks.local_size
+        may_fall_back = is_one_node if settings.kernel_fallback is None else settings.kernel_fallback
+        workload = plan.config.workload(dtype)
+        kernels = select_kernels(settings.kernels, workload, ranks.device, may_fall_back, ranks.first_problem)
+        if ranks.device.type == "cpu":
+            hardware.keep_freed_memory()
+        kind = hardware.StepKind(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
+        phases = [phase for phase in plan.phases if phase.last_step > steps_done]
+        jobs = [
+            Job(
+                plan.config,
+                kind,
+                one.objective,
+                one.objective.first_lengths(one.batch_size),
+                settings.micro_batch_tokens,
+                plan.frozen,
             )
+            for one in phases
+        ]
+        stored = folder.read_tunings() if ranks.is_first else []
+        choices = choose(jobs, kernels, is_tuned(settings.tune, ranks), stored, ranks)
+        self.choices = dict(zip(phases, choices, strict=True))
+        return kernels

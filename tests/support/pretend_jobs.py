@@ -18,10 +18,10 @@ from bertforge.cli.config import compose_settings
 from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
 from bertforge.model import batch
 from bertforge.model.encoder import Layer
-from bertforge.train import trainer
 from bertforge.train.commands import finetune, pretrain
 from bertforge.train.distributed.placement import Placement, launched_placement
 from bertforge.train.distributed.ranks import join_ranks
+from bertforge.train.monitor.speed import SpeedMeter
 from bertforge.train.tuning import choice as tuning
 from support import interpreter
 
@@ -40,19 +40,17 @@ FAULTS = {
 
 def run_job(name, command, arguments, folder):
     """The waits of each step and its save, but for the last step, which validates."""
-    steps, step, after = [], trainer.Trainer._step, trainer.Trainer._validate_save_or_stop
+    steps, timed = [], SpeedMeter.timed
 
-    def recorded_step(*given):
-        tensors.waits.clear()
-        return step(*given)
-
-    def recorded_after(*given):
-        after(*given)
-        steps.append(list(tensors.waits))
+    def recorded(meter, batches):
+        for rows in timed(meter, batches):
+            tensors.waits.clear()
+            yield rows
+            steps.append(list(tensors.waits))
 
     settings = compose_settings(command, parse_arguments([*arguments, f"out={folder}/{name}", "device=cuda"]))
     with (
-        patch.multiple(trainer.Trainer, _step=recorded_step, _validate_save_or_stop=recorded_after),
+        patch.object(SpeedMeter, "timed", recorded),
         FAULTS.get(name, nullcontext()),
     ):
         try:

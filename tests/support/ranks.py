@@ -40,7 +40,7 @@ from bertforge.train.distributed.ranks import join_ranks
 from bertforge.train.objectives import masked_lm as masked_rows
 from bertforge.train.plan import Phase
 from bertforge.train.run_folder import RunFolder
-from bertforge.train.steps import train_step
+from bertforge.train.trainer import train_step
 from bertforge.train.tuning import tuner
 from support.commands import execute
 from support.forking import Forked
@@ -62,7 +62,7 @@ def jobs(ranks, command_lines):
     allow_fp16()
     for arguments in command_lines:
         plan = plan_of(arguments)
-        pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
+        pretrain.train(plan, RunFolder(plan.settings.out), ranks)
 
 
 def finetunes(ranks, command_lines):
@@ -115,7 +115,7 @@ def dropout_seeds(ranks, arguments, folder):
             return train_step(*step)
 
     trainer.train_step = recording_step
-    pretrain.run_rank(plan, RunFolder(plan.settings.out), ranks)
+    pretrain.train(plan, RunFolder(plan.settings.out), ranks)
     Path(folder, str(ranks.rank)).write_text(json.dumps([draw.seed for draw in draws if draw.threshold]))
 
 
@@ -164,7 +164,7 @@ def slow_disk(ranks, arguments, plain):
 
     def late(target, *rest):
         deadline = time.monotonic() + 60
-        while target.name == "step-00000002" and folder.read_metrics()[-1]["step"] < 4:
+        while target.name == "step-00000002" and folder.metrics.read()[-1]["step"] < 4:
             assert time.monotonic() < deadline, "training waits for the save"
             time.sleep(0.01)
         write(target, *rest)

@@ -69,10 +69,6 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return read_json(checkpoint / STATE)
 
 
-def read_moment(checkpoint: Path, name: str) -> dict[str, Tensor]:
-    return huggingface.read_tensors(checkpoint / f"{name}.safetensors")
-
-
 def find_damage(checkpoint: Path) -> str | None:
     try:
         state = read_state(checkpoint)

@@ -14,53 +14,71 @@ from torch import Tensor
 
 from bertforge.files.errors import UserError
 from bertforge.files.outputs import PARTIAL
+from bertforge.model.config import BertConfig
 from bertforge.model.published import count_parameters
 from bertforge.model.tensor_files import InParts
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.train.checkpoint import checkpoints
 from bertforge.train.checkpoint.snapshot import Snapshot
 from bertforge.train.checkpoint.state import Progress
-from bertforge.train.distributed.engine import MOMENTS, WEIGHTS
+from bertforge.train.distributed.engine import MOMENTS, WEIGHTS, Engine
 from bertforge.train.distributed.ranks import Ranks
-from bertforge.train.learner import Learner
-from bertforge.train.plan import Plan
+from bertforge.train.settings import CheckpointSettings
 
 log = logging.getLogger(__name__)
 
 
-def disk_needed(plan: Plan) -> int:
+def disk_needed(config: BertConfig, settings: CheckpointSettings, phases: int) -> int:
     """At the most: the latest checkpoints and one being written, the best, the earlier phase's last, and the export."""
-    kept = plan.settings.checkpoint.keep + 1 + plan.settings.checkpoint.best + len(plan.phases) - 1
-    return 4 * count_parameters(plan.config) * (3 * kept + 1)
+    kept = settings.keep + 1 + settings.best + phases - 1
+    return 4 * count_parameters(config) * (3 * kept + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedContent:
+    """What is the same in all of a run's checkpoints."""
+
+    tokenizer: Tokenizer
+    frozen: dict[str, Tensor]  # the weights that the engine does not train
+    job: dict[str, object]  # the settings that a resume may not change
+    phase_ends: list[int]
 
 
 class Saver:
     """One save is written at a time. The thread makes no collective call."""
 
     def __init__(
-        self, plan: Plan, learner: Learner, ranks: Ranks, folder: Path, still_ours: Callable[[], None]
+        self,
+        engine: Engine,
+        ranks: Ranks,
+        folder: Path,
+        settings: CheckpointSettings,
+        fixed: FixedContent,
+        check_lock: Callable[[], None] | None,
     ) -> None:
-        self._plan, self._learner, self._ranks, self._folder = plan, learner, ranks, folder
-        self._still_ours = still_ours
-        self._snapshot = Snapshot(learner.engine, ranks)
+        self._engine, self._ranks, self._folder = engine, ranks, folder
+        self._settings, self._fixed, self._check_lock = settings, fixed, check_lock
+        self._snapshot = Snapshot(engine, ranks)
         self._writer: threading.Thread | None = None
         self._failure: Exception | None = None
         self._last_save = time.monotonic()
 
     @property
     def is_overdue(self) -> bool:
-        return time.monotonic() - self._last_save > 60 * (self._plan.settings.checkpoint.minutes or math.inf)
+        return time.monotonic() - self._last_save > 60 * (self._settings.minutes or math.inf)
 
     def _write(self, target: Path, progress: Progress, counters: dict[str, object], prunes: bool) -> None:
-        plan, settings = self._plan, self._plan.settings.checkpoint
+        fixed, settings = self._fixed, self._settings
         try:
-            weights: dict[str, Tensor | InParts] = {**self._learner.frozen, **self._snapshot.tensors(WEIGHTS)}
+            weights: dict[str, Tensor | InParts] = {**fixed.frozen, **self._snapshot.tensors(WEIGHTS)}
             moments = {name: self._snapshot.tensors(name) for name in MOMENTS}
-            state = dataclasses.asdict(progress) | counters | {"job": plan.identity(), "last_step": plan.last_step}
-            self._still_ours()
-            checkpoints.write_checkpoint(target, plan.config, plan.tokenizer, weights, moments, state)
+            record = dataclasses.asdict(progress) | counters | {"job": fixed.job, "last_step": fixed.phase_ends[-1]}
+            if self._check_lock:
+                self._check_lock()
+            checkpoints.write_checkpoint(target, self._engine.config, fixed.tokenizer, weights, moments, record)
             if prunes:
                 best = progress.best_step if settings.best else None
-                checkpoints.prune(self._folder, settings.keep, [phase.last_step for phase in plan.phases], best)
+                checkpoints.prune(self._folder, settings.keep, fixed.phase_ends, best)
         except OSError as error:
             self._failure = UserError(
                 f"cannot save step {progress.step} in {self._folder}: {error.strerror or error}. Earlier checkpoints "
@@ -73,7 +91,7 @@ class Saver:
         self.join()
         self._snapshot.take()
         if self._ranks.is_first:
-            arguments = (target, copy.deepcopy(progress), self._learner.engine.counters(), prunes)
+            arguments = (target, copy.deepcopy(progress), self._engine.counters(), prunes)
             # A daemon, so that a second Ctrl-C need not wait for it.
             self._writer = threading.Thread(target=self._write, args=arguments, daemon=True)
             self._writer.start()
@@ -99,11 +117,10 @@ class Saver:
         if self._ranks.is_first:
             checkpoints.remove_leftovers(self._folder)
             held = sum(path.stat().st_size for path in self._folder.glob("step-*/*"))
-            needed, free = disk_needed(self._plan) - held, shutil.disk_usage(self._folder).free
+            needed = (disk_needed(self._engine.config, self._settings, len(self._fixed.phase_ends)) - held) / 1e9
+            free = shutil.disk_usage(self._folder).free / 1e9
             if free < needed:
-                log.warning(
-                    f"checkpoints may need {needed / 1e9:.3g} GB more, but {self._folder} has {free / 1e9:.3g} GB free"
-                )
+                log.warning("checkpoints may need %.3g GB more, but %s has %.3g GB free", needed, self._folder, free)
         self._ranks.wait_for_all()
 
     def save(self, progress: Progress, wait: bool) -> None:

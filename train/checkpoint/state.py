@@ -1,12 +1,20 @@
 """Where a run stands: all that a checkpoint holds besides tensors."""
 
 import dataclasses
+import logging
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
+import numpy as np
+
+from bertforge.model.huggingface import read_tensors
+from bertforge.train.checkpoint.checkpoints import read_state
+from bertforge.train.distributed.engine import MOMENTS, Engine
 from bertforge.train.monitor.health import Health
 from bertforge.train.objectives.objective import Validation
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -22,10 +30,11 @@ class Progress:
     best_loss: float | None = None  # for a task, minus its main score
     init_loss: float | None = None  # of the model given as init, on the last phase's validation rows
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Progress":
-        values = {one.name: state[one.name] for one in dataclasses.fields(cls)}
-        return dataclasses.replace(cls(**values), health=Health(**state["health"]))
+    def count_step(self, row_lengths: np.ndarray, seq_len: int) -> None:
+        self.step += 1
+        self.place += len(row_lengths)
+        self.tokens += int(row_lengths.sum())
+        self.longest_trained = max(self.longest_trained, seq_len)
 
     def note_validation(self, validation: Validation) -> bool:
         """Whether it is the best so far."""
@@ -34,3 +43,21 @@ class Progress:
             return False
         self.best_step, self.best_loss = self.step, badness
         return True
+
+    def warn_if_worse_than_init(self) -> None:
+        final_loss = (self.validation or {}).get("mlm_loss")
+        if self.init_loss and final_loss and not final_loss <= self.init_loss:
+            losses = f"validation masked-LM loss {final_loss:.3f}, from {self.init_loss:.3f}"
+            log.warning("the model ends worse than init: %s. Lower optimizer.lr", losses)
+
+
+def restore_state(checkpoint: Path, engine: Engine, is_branch: bool) -> Progress:
+    """Also gives the engine its optimizer's moments and counters."""
+    stored = read_state(checkpoint)
+    engine.restore_counters(stored)
+    for name in MOMENTS:
+        engine.restore(name, read_tensors(checkpoint / f"{name}.safetensors"))
+    state = Progress(**{one.name: stored[one.name] for one in dataclasses.fields(Progress)})
+    if is_branch:  # these were earned under other settings, and the best step is in another folder
+        return dataclasses.replace(state, health=Health(), best_step=None, best_loss=None, init_loss=None)
+    return dataclasses.replace(state, health=Health(**stored["health"]))

@@ -93,7 +93,7 @@ def run(settings: MachineSettings, command: list[str]) -> None:
         device = f"{socket.gethostname()}: {hardware.device_name(ranks.device)}"
         reports = ranks.from_all((device, *_examine(settings, ranks.device)))
         is_sound = not any(problems for _, _, problems in reports)
-        table = _tuning_table(settings, ranks) if is_sound and is_tuned(settings, ranks) else []
+        table = _tuning_table(settings, ranks) if is_sound and is_tuned(settings.tune, ranks) else []
         bandwidth = _all_reduce_bandwidth(ranks)
     if not ranks.is_first:
         return

@@ -56,7 +56,6 @@ def describe_run(plan: Plan, folder: RunFolder) -> str:
     for phase in plan.phases:
         lines += [phase.describe(), *(f"warning: {warning}" for warning in phase.objective.warnings(phase.batch_size))]
     lines += _memory_estimates(plan)
-    lines.append(
-        f"disk: up to {disk_needed(plan) / 1e9:.3g} GB, of {shutil.disk_usage(nearest).free / 1e9:.3g} GB free"
-    )
+    needed, free = disk_needed(config, plan.settings.checkpoint, len(plan.phases)), shutil.disk_usage(nearest).free
+    lines.append(f"disk: up to {needed / 1e9:.3g} GB, of {free / 1e9:.3g} GB free")
     return "\n".join(lines)

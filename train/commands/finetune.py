@@ -23,9 +23,9 @@ from bertforge.train.distributed.launch import own_ranks
 from bertforge.train.distributed.placement import launched_placement
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.plan import Plan
-from bertforge.train.run import run_rank
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import FinetuneSettings
+from bertforge.train.trainer import train
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def _train(plans: list[Plan], ranks: Ranks) -> None:
     for plan in plans:
         if len(plans) > 1:
             log.info("training %s", plan.settings.out)
-        run_rank(plan, RunFolder(plan.settings.out), ranks, None if plan is plans[0] else time.time())
+        train(plan, RunFolder(plan.settings.out), ranks, None if plan is plans[0] else time.time())
 
 
 def run(settings: FinetuneSettings, command: list[str]) -> None:

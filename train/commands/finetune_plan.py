@@ -19,6 +19,7 @@ from bertforge.tasks.kinds.glue import GLUE
 from bertforge.tasks.scoring import report_truncation
 from bertforge.train.checkpoint.init import Origin
 from bertforge.train.objectives.task import TaskRows
+from bertforge.train.optim.schedule import Schedule
 from bertforge.train.plan import Phase, Plan
 from bertforge.train.settings import FinetuneSettings
 
@@ -135,8 +136,8 @@ class TaskJob:
         objective = TaskRows(self.task, self.head, self.train, self.scored["dev"], self.dev_rows, seed)
         epoch_steps = len(self.train) / batch_size
         steps = settings.steps or math.ceil(epochs * epoch_steps)
-        schedule = lr, settings.warmup, 1.0, max(1 - settings.warmup, 1e-9)
-        phase = Phase(objective, 0, steps, batch_size, *schedule, math.ceil(epoch_steps))
+        schedule = Schedule(lr, settings.warmup, decay_power=1.0, decay_share=max(1 - settings.warmup, 1e-9))
+        phase = Phase(objective, 0, steps, batch_size, schedule, validate_every=math.ceil(epoch_steps))
 
         config = dataclasses.replace(
             init.config, head=self.head, dropout=settings.dropout, attention_dropout=settings.dropout

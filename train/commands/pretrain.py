@@ -5,9 +5,9 @@ import logging
 from bertforge.train.commands.dry_run import describe_run
 from bertforge.train.commands.pretrain_plan import make_plan
 from bertforge.train.distributed.launch import own_ranks
-from bertforge.train.run import run_rank
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import PretrainSettings
+from bertforge.train.trainer import train
 
 log = logging.getLogger(__name__)
 
@@ -23,4 +23,4 @@ def run(settings: PretrainSettings, command: list[str]) -> None:
     else:
         with own_ranks(settings.device, settings.nproc, command) as ranks:
             if ranks:
-                run_rank(plan, folder, ranks)
+                train(plan, folder, ranks)

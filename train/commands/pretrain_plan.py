@@ -11,6 +11,7 @@ from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.train.checkpoint.init import Origin
 from bertforge.train.objectives.masked_lm import MaskedRows
+from bertforge.train.optim.schedule import Schedule
 from bertforge.train.plan import SIZES, Phase, Plan
 from bertforge.train.settings import PretrainSettings, ShortRowSettings
 
@@ -33,14 +34,15 @@ def _phases(settings: PretrainSettings, sets: list[ShardSet]) -> list[Phase]:
     if len(sets) > 2:
         raise UserError(f"data={settings.data} holds {len(sets)} lengths, and a run takes one or two. Name one.")
     (first, *others), second = sets, settings.phase2
-    shared = settings.decay_power, settings.decay_share, settings.validation.every
+    schedule = Schedule(settings.optimizer.lr, settings.warmup, settings.decay_power, settings.decay_share)
     steps = _length(settings.steps, settings.epochs, settings.batch_size, first, "")
     objective = MaskedRows(first, settings.seed, _fresh_masking(settings, first), settings.short_rows)
-    phases = [Phase(objective, 0, steps, settings.batch_size, settings.optimizer.lr, settings.warmup, *shared)]
+    phases = [Phase(objective, 0, steps, settings.batch_size, schedule, settings.validation.every)]
     if others and (more := _length(second.steps, second.epochs, second.batch_size, others[0], "phase2.")):
         lr = settings.optimizer.lr * second.lr_share if second.lr is None else second.lr
+        schedule = dataclasses.replace(schedule, lr=lr, warmup=second.warmup)
         objective = MaskedRows(others[0], settings.seed, _fresh_masking(settings, others[0]), ShortRowSettings())
-        phases.append(Phase(objective, steps, more, second.batch_size, lr, second.warmup, *shared))
+        phases.append(Phase(objective, steps, more, second.batch_size, schedule, settings.validation.every))
     return phases
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from bertforge.files import outputs
 from bertforge.files.errors import UserError
 from bertforge.train.monitor.charts import COLOURS, Line, line_chart, short_number
-from bertforge.train.monitor.verdict import Row, judge, series
+from bertforge.train.monitor.metrics import Row
+from bertforge.train.monitor.verdict import judge, series
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import ReportSettings
 
@@ -145,7 +146,7 @@ def run(settings: ReportSettings) -> None:
     for index, (folder, name) in enumerate(zip(folders, names, strict=True)):
         folder.read_record()
         name, colour = name if names.count(name) == 1 else str(folder.path), COLOURS[index % len(COLOURS)]
-        runs.append(_Run(name, colour, folder.read_metrics(), folder.read_events(), folder.is_finished))
+        runs.append(_Run(name, colour, folder.metrics.read(), folder.events.read(), folder.is_finished))
     out = Path(settings.out).expanduser() if settings.out else folders[0].path
     out = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
     if out.exists() and not out.read_bytes().startswith(_OPENING.encode()):

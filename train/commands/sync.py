@@ -25,7 +25,7 @@ def run(settings: SyncSettings) -> None:
         raise UserError("there is no W&B API key. Run `wandb login`, or set WANDB_API_KEY.")
     try:
         uploading = start_run(target, folder.path, run_id, config, online, patient=True)
-        sent = send_new_rows(uploading, folder.read_metrics())
+        sent = send_new_rows(uploading, folder.metrics.read())
         where = uploading.url if online else uploading.settings.sync_dir
         uploading.finish()
     except wandb.Error as error:

@@ -118,7 +118,8 @@ class Engine:
         deepspeed = import_deepspeed(ranks.device)
         if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError(f"precision=fp16 cannot run on this {ranks.device.type}. Use precision=fp32.")
-        self._ranks, self._module = ranks, model
+        self._ranks, self._module, self.config = ranks, model, model.config
+        self.scales_loss = dtype == torch.float16
         self.tensors = [
             one for one in published_tensors(model.config) if model.get_parameter(one.parameter).requires_grad
         ]
@@ -129,7 +130,7 @@ class Engine:
         config = _deepspeed_config(model, stage, dtype, clip_norm)
         with contextlib.redirect_stdout(io.StringIO()):
             self._zero = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
-        self._scaler = self._zero.optimizer.loss_scaler if dtype == torch.float16 else None
+        self._scaler = self._zero.optimizer.loss_scaler if self.scales_loss else None
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the training loop reports a run that overflows for good
         self.layout = locate_pieces(self._zero, self.tensors, ranks)

@@ -1,11 +1,13 @@
 """The group of ranks that train together."""
 
+import logging
 import os
 import re
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -15,37 +17,35 @@ from torch import Tensor
 
 from bertforge.files.errors import LostRankError
 from bertforge.kernels.selection.devices import claim_device
+from bertforge.train.distributed import signals
 from bertforge.train.distributed.placement import Placement
-from bertforge.train.distributed.signals import Stopped
+
+log = logging.getLogger(__name__)
 
 _TIMEOUT = timedelta(minutes=30)  # for start-up; in training the watchdog acts sooner
 _LOST_PEER = re.compile(r"by peer|Broken pipe|Timed out waiting")
 
 
 @dataclass
-class Stages:
-    """Counted alike on every rank, so the watchdog can see which one lags."""
-
-    stages: int = 0
-
-
-@dataclass(frozen=True)
 class Ranks:
     rank: int
     size: int
     local_size: int
     device: torch.device
     store: Any = None  # where the ranks met
-    progress: Stages = field(default_factory=Stages)
+    progress: int = 0  # counted alike on every rank, so that the watchdog can see which one lags
     host: str = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def note_progress(self) -> None:
+        self.progress += 1
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
-        self.progress.stages += 1
+        self.note_progress()
         dist.all_reduce(tensor)
         return tensor
 
@@ -73,6 +73,13 @@ class Ranks:
     def wait_for_all(self) -> None:
         self.sum(torch.zeros(1, device=self.device)).item()
 
+    def stop_if_asked(self) -> None:
+        """For start-up, when there is nothing to save. USR1 waits for a step, so that a requeued job gets somewhere."""
+        terminated, interrupted = self.any([signal.SIGTERM in signals.received, signals.was_interrupted()])
+        if terminated or interrupted:
+            log.info("stopped during start-up, as asked. The same command starts again.")
+            raise signals.Stopped(interrupted)
+
 
 @contextmanager
 def join_ranks(placement: Placement, device_type: str) -> Iterator[Ranks]:
@@ -91,7 +98,7 @@ def join_ranks(placement: Placement, device_type: str) -> Iterator[Ranks]:
             store = next(dist.rendezvous(placement.rendezvous, placement.rank, placement.size, timeout=_TIMEOUT))[0]
         dist.init_process_group(backend, store=dist.PrefixStore("group", store), **options)
         yield Ranks(placement.rank, placement.size, placement.local_size, device, store)
-    except Stopped:
+    except signals.Stopped:
         dist.destroy_process_group()
         raise
     except RuntimeError as error:

@@ -16,8 +16,13 @@ received: set[int] = set()
 class Stopped(Exception):
     """The run ended early because it was asked to, and lost nothing."""
 
-    def __init__(self, exit_code: int) -> None:
-        self.exit_code = exit_code
+    def __init__(self, interrupted: bool) -> None:
+        self.exit_code = EXIT_INTERRUPTED if interrupted else EXIT_STOPPED
+
+
+def was_interrupted() -> bool:
+    """By Ctrl-C."""
+    return signal.SIGINT in received
 
 
 def _note(number: int, _: object) -> None:

@@ -1,6 +1,6 @@
 """Ending a job whose ranks have stopped making progress, and naming the rank that the others wait for.
 
-Each rank posts a heartbeat and its count of stages passed to the rendezvous store. Only a stalled rank reads the rest.
+Each rank posts a heartbeat and its count of progress to the rendezvous store. Only a stalled rank reads the rest.
 """
 
 import sys
@@ -22,7 +22,7 @@ def _post_beats(ranks: Ranks, done: threading.Event) -> None:
         store, beat = ranks.store.clone(), 0
         while not done.is_set():
             beat += 1
-            store.set(f"beat/{ranks.rank}", f"{beat} {ranks.progress.stages} {ranks.host}")
+            store.set(f"beat/{ranks.rank}", f"{beat} {ranks.progress} {ranks.host}")
             done.wait(_BEAT_SECONDS)
 
 
@@ -61,11 +61,11 @@ def _watch(ranks: Ranks, limit: float, done: threading.Event) -> None:
     stages, stalled = -1, 0.0
     patience = limit + (0 if ranks.is_first else 5 * _BEAT_SECONDS)  # if it can, rank 0 speaks for all
     while not done.wait(_BEAT_SECONDS):
-        stalled = stalled + _BEAT_SECONDS if ranks.progress.stages == stages else 0.0
-        stages = ranks.progress.stages
+        stalled = stalled + _BEAT_SECONDS if ranks.progress == stages else 0.0
+        stages = ranks.progress
         if stalled >= patience:
             cause = _diagnose(ranks)
-            if ranks.progress.stages == stages and not done.is_set():
+            if ranks.progress == stages and not done.is_set():
                 remedy = "The same command resumes the run; if it was only slow, raise hang_seconds."
                 print(f"error: no progress for {limit:.0f} s: {cause}. {remedy}", file=sys.stderr)
                 give_up_on_other_ranks()

@@ -1,13 +1,12 @@
 """Judging a run from its recorded metrics, in plain words."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from bertforge.train.monitor.health import NEAR_UNIGRAM
+from bertforge.train.monitor.metrics import Row
 
-Row = dict[str, Any]
 _BAG_OF_WORDS = 1.0  # how far below the unigram loss a model gets without word order
 _DIVERGED, _OVERFITTED, _STARVED = 1.0, 0.1, 0.1
 _FEWEST_ROWS = 3

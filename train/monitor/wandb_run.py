@@ -15,11 +15,11 @@ from typing import Any
 
 import psutil
 
+from bertforge.train.monitor.metrics import Row
 from bertforge.train.settings import WandbSettings
 
 log = logging.getLogger(__name__)
 
-Row = dict[str, Any]
 # For the last uploads. A run that is cut short has less than Slurm's usual 30 s between TERM and KILL.
 _PATIENCE_SECONDS, _HURRIED_SECONDS = 120, 20
 

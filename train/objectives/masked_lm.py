@@ -7,6 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from bertforge.kernels.sequences import to_device
 from bertforge.kernels.sets import Kernels
 from bertforge.model.pretraining import loss_sums
 from bertforge.preprocessing.draws import draw
@@ -21,7 +22,6 @@ from bertforge.train.distributed.engine import Engine
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.objectives.objective import Metrics, Validation
 from bertforge.train.settings import ShortRowSettings
-from bertforge.train.steps import evaluation_sums
 
 _VALIDATION_ROWS = 16384  # read at a time
 
@@ -48,7 +48,7 @@ class MaskedLoss:
         micro = to_micro_batch(part, device)
         return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
 
-    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:
+    def metrics(self, losses: list[float], correct: list[float], counts: list[float]) -> Metrics:
         """With no masked token or no pair, that loss is zero and its accuracy unknown."""
         metrics: Metrics = {"loss": sum(loss / max(count, 1) for loss, count in zip(losses, counts, strict=True))}
         for name, loss, hits, count in zip(("mlm", "nsp"), losses, correct, counts, strict=True):
@@ -95,11 +95,18 @@ class MaskedRows(MaskedLoss):
 
         return read_share(self.shards.train, self.rows_from(place, count), ranks, most_tokens, edit)
 
+    @torch.no_grad()
     def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation:
         """Over every row exactly once."""
-        split = self.shards.validation
-        batches = np.array_split(np.arange(len(split)), -(-len(split) // _VALIDATION_ROWS))
-        shares = (read_share(split, rows, ranks, most_tokens) for rows in batches)
-        metrics = self.metrics(*evaluation_sums(engine, self, shares, ranks))
+        split, sums, counts = self.shards.validation, [], []
+        engine.model.eval()
+        for rows in np.array_split(np.arange(len(split)), -(-len(split) // _VALIDATION_ROWS)):
+            share = read_share(split, rows, ranks, most_tokens)
+            counts.append(share.counts)
+            for part in share.parts:
+                ranks.note_progress()
+                sums.append(torch.stack(self.loss_sums(engine.model, engine.kernels, part, ranks.device)))
+        losses, correct = ranks.sum(torch.stack(sums).double().sum(0)).tolist()
+        metrics = self.metrics(losses, correct, ranks.sum(to_device(np.sum(counts, 0), ranks.device)).tolist())
         summary = f"masked-LM loss {metrics['mlm_loss']:.3f}, accuracy {100 * (metrics['mlm_accuracy'] or 0):.1f}%"
         return Validation(metrics, metrics["mlm_loss"] or None, summary)

@@ -37,7 +37,7 @@ class Loss(Protocol):
     def loss_sums(self, model: nn.Module, kernels: Kernels, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         """For each of the losses, (its sum, the correct predictions)."""
 
-    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics: ...
+    def metrics(self, losses: list[float], correct: list[float], counts: list[float]) -> Metrics: ...
 
 
 class Objective(Loss, Protocol):

@@ -85,7 +85,7 @@ class TaskRows:
         loss, correct = task_loss(self._head, model(batch), batch, targets)
         return loss[None] * bool(len(part)), correct[None] * bool(len(part))
 
-    def metrics(self, losses: list[float], correct: list[float], counts: list[int]) -> Metrics:
+    def metrics(self, losses: list[float], correct: list[float], counts: list[float]) -> Metrics:
         accuracy = {} if self._head.is_regression else {"accuracy": 100 * correct[0] / max(counts[0], 1)}
         return {"loss": losses[0] / max(counts[0], 1), **accuracy}
 
@@ -94,7 +94,7 @@ class TaskRows:
         rows, own = self._dev_rows, []
         engine.model.eval()
         for part in _parts(rows, np.arange(len(rows)), ranks, most_tokens):
-            ranks.progress.stages += 1
+            ranks.note_progress()
             logits = engine.model(rows.batch(part if len(part) else _FILLER, ranks.device)).float().cpu().numpy()
             own.append(logits if len(part) else logits[:0])
         everyone = ranks.from_all(np.nan_to_num(np.concatenate(own)))

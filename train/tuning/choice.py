@@ -8,8 +8,6 @@ from bertforge.kernels.selection.self_check import OPERATIONS
 from bertforge.kernels.sets import Kernels
 from bertforge.train import hardware
 from bertforge.train.distributed.ranks import Ranks
-from bertforge.train.plan import Phase, Plan
-from bertforge.train.settings import MachineSettings
 from bertforge.train.tuning.record import OUT_OF_TIME, Tuning, cache_file, read_cached, write_cached
 from bertforge.train.tuning.tuner import Job, Tuner
 
@@ -25,8 +23,8 @@ class Choice:
     tuning: Tuning | None = None
 
 
-def is_tuned(settings: MachineSettings, ranks: Ranks) -> bool:
-    return ranks.device.type == "cuda" if settings.tune == "auto" else settings.tune == "true"
+def is_tuned(setting: str, ranks: Ranks) -> bool:
+    return ranks.device.type == "cuda" if setting == "auto" else setting == "true"
 
 
 def _find_or_tune(tuner: Tuner, stored: list[Tuning], seconds: float, ranks: Ranks) -> tuple[Tuning, str]:
@@ -55,24 +53,15 @@ def _find_or_tune(tuner: Tuner, stored: list[Tuning], seconds: float, ranks: Ran
     return tuning, f"tuned in {tuning.seconds:.0f} s" + ("" if tuning.is_complete else ", with some candidates untried")
 
 
-def choose(
-    plan: Plan, phases: list[Phase], untuned: Kernels, kind: hardware.StepKind, stored: list[Tuning], ranks: Ranks
-) -> dict[Phase, Choice]:
-    settings, choices, deadline = plan.settings, {}, time.monotonic() + SECONDS
-    for done, phase in enumerate(phases):
-        objective = phase.objective
-        if not is_tuned(settings, ranks):
-            tokens = settings.micro_batch_tokens or hardware.micro_batch_tokens(
-                plan.config, objective.seq_len, objective.mask_rate, kind, ranks
-            )
-            choices[phase] = Choice(untuned, tokens)
-            continue
-        seconds = max(0.0, deadline - time.monotonic()) / (len(phases) - done)
-        lengths = objective.first_lengths(phase.batch_size)
-        tuner = Tuner(
-            Job(plan.config, kind, objective, lengths, settings.micro_batch_tokens, plan.frozen), untuned, ranks
-        )
+def choose(jobs: list[Job], untuned: Kernels, tune: bool, stored: list[Tuning], ranks: Ranks) -> list[Choice]:
+    """A job is a phase. `stored` are the run's earlier tunings, which only rank 0 needs to have."""
+    if not tune:
+        return [Choice(untuned, job.untuned_size(job.kind, ranks)) for job in jobs]
+    choices, deadline = [], time.monotonic() + SECONDS
+    for done, job in enumerate(jobs):
+        seconds = max(0.0, deadline - time.monotonic()) / (len(jobs) - done)
+        tuner = Tuner(job, untuned, ranks)
         tuning, origin = _find_or_tune(tuner, stored, seconds, ranks)
-        log.info("length %d, %s: %s", objective.seq_len, origin, tuning.summary())
-        choices[phase] = Choice(tuner.kernels(tuning.kernels), tuning.micro_batch_tokens, tuning)
+        log.info("length %d, %s: %s", job.loss.seq_len, origin, tuning.summary())
+        choices.append(Choice(tuner.kernels(tuning.kernels), tuning.micro_batch_tokens, tuning))
     return choices

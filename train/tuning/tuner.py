@@ -39,6 +39,14 @@ class Job:
     micro_batch_tokens: int | None = None  # the user's, if they chose
     frozen: tuple[str, ...] = ()
 
+    def fitting_size(self, kind: hardware.StepKind, ranks: Ranks) -> int:
+        return hardware.fitting_tokens(self.config, self.loss.seq_len, self.loss.mask_rate, kind, ranks)
+
+    def untuned_size(self, kind: hardware.StepKind, ranks: Ranks) -> int:
+        if self.micro_batch_tokens:
+            return self.micro_batch_tokens
+        return max(self.loss.seq_len, min(self.fitting_size(kind, ranks), hardware.MOST_TOKENS[kind.device]))
+
 
 class Tuner:
     """Every rank makes the same calls, and gets the same answers."""
@@ -47,10 +55,10 @@ class Tuner:
         self._job, self._untuned, self._ranks = job, untuned, ranks
         self._work = job.config.workload(job.kind.dtype)
         self.candidates = candidates_for(untuned, self._work, job.loss.seq_len, ranks.device)
-        usual = job.micro_batch_tokens or self._usual_size(job.kind)
+        usual = job.untuned_size(job.kind, ranks)
         # The usual size comes first. Those beyond a rank's share of the batch give one and the same micro-batch.
         self._sizes: dict[int, int] = {}
-        fitting = self._fitting(job.kind)
+        fitting = job.fitting_size(job.kind, ranks)
         others = [size for size in (2 * usual, usual // 2) if job.loss.seq_len <= size <= fitting]
         for size in [usual] if job.micro_batch_tokens else [usual, *others]:
             if (tokens := job.loss.tokens_in(self._part(size))) not in self._sizes.values():
@@ -68,14 +76,6 @@ class Tuner:
             "mask_rate": job.loss.mask_rate,
             "micro_batches": {str(size): tokens for size, tokens in self._sizes.items()},
         }
-
-    def _usual_size(self, kind: hardware.StepKind) -> int:
-        job = self._job
-        return hardware.micro_batch_tokens(job.config, job.loss.seq_len, job.loss.mask_rate, kind, self._ranks)
-
-    def _fitting(self, kind: hardware.StepKind) -> int:
-        job = self._job
-        return hardware.fitting_tokens(job.config, job.loss.seq_len, job.loss.mask_rate, kind, self._ranks)
 
     def _part(self, size: int) -> Any:
         rows = -(-len(self._job.lengths) // self._ranks.size)
@@ -159,10 +159,8 @@ class Tuner:
         """With fp32 sums as in training, and a tensor that takes the memory which the optimizer will."""
         job = self._job
         with self._ranks.device:
-            model = build_model(job.config, kernels, {}).to(job.kind.dtype)
-            model.encoder.recompute = job.kind.recompute and not job.frozen
-            for name, parameter in model.named_parameters():
-                parameter.requires_grad_(not name.startswith(job.frozen))
+            model = build_model(job.config, kernels, {}, job.frozen, job.kind.recompute).to(job.kind.dtype)
+            for parameter in model.parameters():
                 attach_sum(parameter, GradientSum(torch.zeros(parameter.shape)))
             taken = count_parameters(job.config) * (job.kind.dtype.itemsize + 4)
             rest = hardware.state_bytes(job.config, job.kind, self._ranks.size) - taken
@@ -173,7 +171,7 @@ class Tuner:
         kind = job.kind
         if any(one.is_pytorch for operation, one in self._chosen(names).items() if operation != "cross_entropy"):
             kind = dataclasses.replace(kind, kernels="torch")
-        fitting, trial_model = self._fitting(kind), cache(partial(self._trial_model, kernels))
+        fitting, trial_model = job.fitting_size(kind, self._ranks), cache(partial(self._trial_model, kernels))
 
         def time_at(size: int) -> Timing:
             model, part = trial_model()[0], self._part(size)
@@ -189,7 +187,7 @@ class Tuner:
 
         results = [trials.run(MICRO_BATCH, str(size), partial(measure, tokens)) for size, tokens in self._sizes.items()]
         best = fastest(results)
-        return int(best.name) if best else job.micro_batch_tokens or self._usual_size(kind), results
+        return int(best.name) if best else job.untuned_size(kind, self._ranks), results
 
     def tune(self, seconds: float) -> Tuning:
         started = time.monotonic()

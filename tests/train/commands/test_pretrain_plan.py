@@ -33,7 +33,7 @@ def swap_two_pieces(folder):
 
 def test_sizes_and_a_gentle_rate_come_with_init(pretrained, shards):
     plan = plan_of([f"data={shards}", "out=x", f"init={pretrained}"])
-    assert (plan.config.hidden, plan.config.max_positions, plan.phases[0].lr) == (16, 64, 5e-5)
+    assert (plan.config.hidden, plan.config.max_positions, plan.phases[0].schedule.lr) == (16, 64, 5e-5)
     with pytest.raises(UserError, match=r"has layers=1, but model\.layers is 2"):
         plan_of([f"data={shards}", "out=x", f"init={pretrained}", "model=tiny"])
 
@@ -113,9 +113,9 @@ def test_an_out_with_other_files_is_refused_but_a_run_that_never_stepped_may_cha
     with pytest.raises(UserError, match=r"already holds other files, such as thesis\.tex"):
         folder.check(plan)
     (tmp_path / "thesis.tex").unlink()
-    folder.start(plan, 0)
+    folder.start(plan, 0, [])
     folder.check(changed)
-    folder.append_metrics({"step": 1})
+    folder.metrics.append({"step": 1})
     with pytest.raises(UserError, match="seed is 0 there and 1 here"):
         folder.check(changed)
 
