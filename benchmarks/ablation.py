@@ -31,7 +31,7 @@ from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.tasks.data.rows import logits_of
 from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.settings import TaskSettings
-from bertforge.train.data.loader import to_micro_batch
+from bertforge.train.data.loader import collate
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.optim.muon import orthogonalized
 from bertforge.train.plan import Plan
@@ -81,8 +81,8 @@ def _one_way_encoder(plan: Plan, direction: int, path: Path) -> Encoder:
 
     def loss_at(step: int) -> Tensor:
         place = step * phase.batch_size
-        share = phase.objective.read_share(place, phase.batch_size, 1, Ranks(0, 1, 1, DEVICE), 1 << 30)
-        micro = to_micro_batch(share.parts[0], DEVICE)
+        batch = phase.objective.read_batch(place, phase.batch_size, 1, Ranks(0, 1, 1, DEVICE), 1 << 30)
+        micro = collate(batch.micro_batches[0], DEVICE)
         micro.batch.ids[micro.masked] = micro.masked_ids  # it sees the text as it is, and predicts all of it
         places, targets = next_tokens(micro.batch, direction)
         return model.kernels.cross_entropy(model(micro.batch, places)[0], targets)[0].mean()

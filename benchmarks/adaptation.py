@@ -20,8 +20,8 @@ from bertforge.preprocessing.shards.format import ShardSet
 from bertforge.tasks.data.rows import device_of
 from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.settings import InferenceSettings, TaskSettings
-from bertforge.tasks.trained import Trained
-from bertforge.train.data.loader import to_micro_batch
+from bertforge.tasks.trained import TrainedModel
+from bertforge.train.data.loader import collate
 
 
 def _shards(out: Path, corpus: Path, *settings: str) -> Path:
@@ -32,9 +32,13 @@ def _shards(out: Path, corpus: Path, *settings: str) -> Path:
 
 @torch.no_grad()
 def _loss(init: str, shards: Path, split: str) -> float:
-    model, rows, losses = Trained.open(init).load(Head(), InferenceSettings()), getattr(ShardSet(shards), split), []
+    model, rows, losses = (
+        TrainedModel.open(init).load(Head(), InferenceSettings()),
+        getattr(ShardSet(shards), split),
+        [],
+    )
     for chosen in np.array_split(np.arange(len(rows)), -(-len(rows) // 32)):
-        micro = to_micro_batch(rows.take(chosen), device_of(model))
+        micro = collate(rows.take(chosen), device_of(model))
         losses.append(model.kernels.cross_entropy(model(micro.batch, micro.masked)[0], micro.masked_ids)[0])
     return float(torch.cat(losses).mean())
 

@@ -16,7 +16,7 @@ from benchmarks.study import DEVICE, SEEDS, Study, markdown, mean_and_spread, pa
 from bertforge.model.neighbour_start import neighbour_start
 from bertforge.preprocessing.shards.format import ShardSet, Split
 from bertforge.train.monitor.charts import COLOURS, Line, line_chart
-from bertforge.train.objectives.masked_lm import MaskedRows
+from bertforge.train.objectives.masked_lm import MaskedLmObjective
 
 _VALIDATIONS = 5
 
@@ -41,7 +41,7 @@ def _peer_run(start: Path, arguments: list[str], dropout: float, seed: int) -> l
     """Only the rows' numbers and the rates come from our plan."""
     phase = plan_of(*arguments).phases[0]
     objective = phase.objective
-    assert isinstance(objective, MaskedRows)
+    assert isinstance(objective, MaskedLmObjective)
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     model = transformers.BertForPreTraining.from_pretrained(start, **rates).to(DEVICE).train()
     groups = [

@@ -16,8 +16,8 @@ from benchmarks.commands import run_pretrain
 from benchmarks.plans import plan_of
 from benchmarks.rows import Rows, peer_model
 from bertforge.preprocessing.ragged import offsets_of
-from bertforge.train.data.loader import to_micro_batch
-from bertforge.train.data.order import share_out
+from bertforge.train.data.loader import collate
+from bertforge.train.data.order import split_batch
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.hardware import keep_freed_memory
 from bertforge.train.plan import Plan
@@ -36,11 +36,11 @@ def loader(data: str, steps: int) -> None:
             for step in range(steps):
                 start = time.process_time()
                 place, ranks = step * phase.batch_size, Ranks(0, size, 1, CPU)
-                share = phase.objective.read_share(place, phase.batch_size, 0, ranks, _MICRO_BATCH_TOKENS)
-                tokens += sum(len(to_micro_batch(rows, CPU).batch.ids) for rows in share.parts)
+                batch = phase.objective.read_batch(place, phase.batch_size, 0, ranks, _MICRO_BATCH_TOKENS)
+                tokens += sum(len(collate(rows, CPU).batch.ids) for rows in batch.micro_batches)
                 seconds += time.process_time() - start
-                cuts = share_out(share.all_lengths, size, _MICRO_BATCH_TOKENS)
-                by_rank = np.diff(offsets_of(share.all_lengths)[cuts]).sum(1)
+                cuts = split_batch(batch.row_lengths, size, _MICRO_BATCH_TOKENS)
+                by_rank = np.diff(offsets_of(batch.row_lengths)[cuts]).sum(1)
                 spread = max(spread, by_rank.max() / by_rank.min() - 1)
             print(
                 f"loader, length {phase.objective.seq_len}, batch {phase.batch_size}, one of {size} ranks: "
@@ -52,8 +52,8 @@ def _peer_rates(plan: Plan) -> list[float]:
     model, phase = peer_model(plan.config), plan.phases[0]
     optimizer, rates = torch.optim.AdamW(model.parameters(), phase.schedule.lr, eps=1e-6, fused=True), []
     for step in range(phase.steps):
-        share = phase.objective.read_share(step * phase.batch_size, phase.batch_size, 0, Ranks(0, 1, 1, CPU), 1 << 30)
-        rows = Rows.from_arrow(share.parts[0])
+        batch = phase.objective.read_batch(step * phase.batch_size, phase.batch_size, 0, Ranks(0, 1, 1, CPU), 1 << 30)
+        rows = Rows.from_arrow(batch.micro_batches[0])
         inputs = rows.padded(CPU)
         start = time.perf_counter()
         model(**inputs).loss.backward()

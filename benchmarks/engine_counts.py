@@ -21,14 +21,14 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 from benchmarks.pretend_cuda import tensors as device
 from bertforge.kernels.triton_set import TRITON
 from bertforge.model.config import BertConfig
+from bertforge.model.hf_names import count_parameters
 from bertforge.model.pretraining import BertForPretraining
-from bertforge.model.published import count_parameters
-from bertforge.train.data.order import Share
+from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed import engine as engine_module
 from bertforge.train.distributed.engine import Engine
 from bertforge.train.distributed.placement import Placement
 from bertforge.train.distributed.ranks import Ranks, join_ranks
-from bertforge.train.objectives.masked_lm import MaskedLoss
+from bertforge.train.objectives.masked_lm import MaskedLmLoss
 from bertforge.train.settings import OptimizerSettings
 from bertforge.train.trainer import train_step
 
@@ -101,8 +101,10 @@ def _engine(optimizer: str, ranks: Ranks, is_ours: bool) -> Engine:
 
 
 def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True) -> dict[str, Any]:
-    engine, loss = _engine(optimizer, ranks, is_ours), MaskedLoss(16, 0.15)
-    share = Share([loss.largest_part(2, 32)] * MICRO_STEPS, [6 * MICRO_STEPS, 2 * MICRO_STEPS], np.full(4, 16))
+    engine, loss = _engine(optimizer, ranks, is_ours), MaskedLmLoss(16, 0.15)
+    batch = RankBatch(
+        [loss.largest_micro_batch(2, 32)] * MICRO_STEPS, [6 * MICRO_STEPS, 2 * MICRO_STEPS], np.full(4, 16)
+    )
     held = list(engine._zero.optimizer.fp32_groups_gradients_flat)  # so that no address is used again
     gradients = {one.untyped_storage().data_ptr() for one in held}
 
@@ -114,7 +116,9 @@ def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True) -> dict[str, 
     for parameter in engine.model.parameters():
         parameter.register_post_accumulate_grad_hook(note_gradient)
     with counting(Tally(gradients)):  # a run's rehearsal
-        engine.accumulate(loss.loss_sums(engine.model, TRITON, share.parts[0], ranks.device)[0].sum(), is_last=False)
+        engine.accumulate(
+            loss.loss_sums(engine.model, TRITON, batch.micro_batches[0], ranks.device)[0].sum(), is_last=False
+        )
 
     micro_steps, update, apply = Tally(gradients), Tally(gradients), engine.update
 
@@ -123,7 +127,7 @@ def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True) -> dict[str, 
             return apply(*arguments)
 
     with counting(micro_steps), patch.object(engine, "update", counted_update):
-        result = train_step(engine, loss, share, 1e-3, ranks)
+        result = train_step(engine, loss, batch, 1e-3, ranks)
     assert result.grad_norm is not None, "the update was skipped, and so counted as next to nothing"
     return {
         "micro_step_waits": micro_steps.waits,

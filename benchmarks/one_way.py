@@ -12,7 +12,8 @@ from bertforge.kernels.sequences import Sequences
 from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import Head
-from bertforge.model.encoder import Dense, Encoder
+from bertforge.model.encoder import Encoder
+from bertforge.model.layers import Linear
 
 LEFT_TO_RIGHT, BOTH_WAYS, RIGHT_TO_LEFT = 1, 0, -1
 
@@ -48,7 +49,7 @@ class Joined(nn.Module):
 
     def __init__(self, encoders: Sequence[Encoder], hidden: int, head: Head) -> None:
         super().__init__()
-        self.encoders, self.output = nn.ModuleList(encoders), Dense(hidden * len(encoders), head.outputs)
+        self.encoders, self.output = nn.ModuleList(encoders), Linear(hidden * len(encoders), head.outputs)
         self._is_pooled = head.is_pooled
 
     def forward(self, batch: Batch) -> Tensor:

@@ -17,7 +17,7 @@ from benchmarks.timing import Figures, Scale
 from benchmarks.unsaved_run import unsaved_run
 from bertforge.train import trainer
 from bertforge.train.checkpoint.saver import Saver
-from bertforge.train.checkpoint.state import Progress
+from bertforge.train.checkpoint.state import TrainingState
 from bertforge.train.distributed.placement import Placement
 from bertforge.train.distributed.ranks import join_ranks
 from bertforge.train.monitor.metrics import JsonLines
@@ -75,10 +75,10 @@ def pretrain(scale: Scale, figures: Figures) -> None:
     steps, batches = (5, (4096, 2048)) if scale.device.type == "cuda" else (3, (2, 1))
     config, save = scale.config, Saver.save
 
-    def save_only_the_last(saver: Saver, progress: Progress, wait: bool) -> None:
+    def save_only_the_last(saver: Saver, state: TrainingState, wait: bool) -> None:
         if wait:
             start = time.perf_counter()
-            save(saver, progress, wait=False)
+            save(saver, state, wait=False)
             scale.finish()
             stopped = time.perf_counter() - start
             saver.join()

@@ -45,7 +45,7 @@ class Study:
         return self.options.out / self.name
 
     def shards(self, pairs: str) -> Path:
-        """8,192 pieces, length 128."""
+        """8,192 tokens in the vocabulary, length 128."""
         vocab, out, corpus = (
             self.options.out / "vocab",
             self.options.out / f"shards-{pairs}",

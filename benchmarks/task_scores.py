@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.commands import TINY, bertforge, finetune, metrics, with_spread
 from benchmarks.plans import settings_of
-from bertforge.train.checkpoint.init import Origin
+from bertforge.train.checkpoint.init import InitCheckpoint
 from bertforge.train.commands.finetune_plan import TaskJob
 from bertforge.train.hardware import keep_freed_memory
 
@@ -52,7 +52,7 @@ def published(tasks: Path, out: Path) -> Iterator[str]:
 
 
 def _peer_rate(arguments: list[str]) -> float:
-    job = TaskJob.prepare(settings_of("finetune", *arguments), Origin.open(TINY))
+    job = TaskJob.prepare(settings_of("finetune", *arguments), InitCheckpoint.open(TINY))
     phase, device = job.plan(0, "unused").phases[0], torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = (
         transformers.BertForSequenceClassification.from_pretrained(TINY, num_labels=job.head.outputs).to(device).train()

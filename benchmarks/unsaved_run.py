@@ -28,7 +28,7 @@ def unsaved_run(arguments: list[str], folder: RunFolder, ranks: Ranks, save: Cal
 
     with (
         patch.object(trainer, "build_model", build_on_the_device),
-        patch.multiple(Saver, try_out=DEFAULT, save=save),
+        patch.multiple(Saver, trial_save=DEFAULT, save=save),
         patch.object(trainer, "export_checkpoint"),
     ):
         trainer.train(plan_of(*arguments, *_QUIET, f"device={ranks.device.type}"), folder, ranks)

@@ -11,6 +11,7 @@ from typing import Any
 from bertforge.files.errors import UserError
 
 PARTIAL = ".partial"
+_FILE_SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".jsonl", ".xlsx", ".npz", ".pt")  # an out like this is no folder
 
 
 def _flush_to_disk(path: Path) -> None:
@@ -78,20 +79,16 @@ def require_empty(out: Path) -> None:
 
 def require_only(out: Path, own: Container[str] = ()) -> None:
     """Nothing but the names in `own`, and a batch job's log, which may be in the folder before the job is."""
-    if foreign := [
-        one for one in visible_entries(out) if one not in own and not one.endswith((".out", ".err", ".log"))
-    ]:
-        raise _occupied(out, foreign[0])
+    for entry in visible_entries(out):
+        if entry not in own and not entry.endswith((".out", ".err", ".log")):
+            raise _occupied(out, entry)
 
 
 def unused_file(out: str, usual_name: str, suffixes: tuple[str, ...] = (".json",)) -> Path:
     """The file that `out` names, or `usual_name` in it if it has none of the suffixes and so is a folder."""
     path = Path(out).expanduser()
     if path.suffix.lower() not in suffixes:
-        if (
-            path.suffix.lower() in (".txt", ".json", ".csv", ".tsv", ".jsonl", ".xlsx", ".npz", ".pt")
-            and not path.is_dir()
-        ):
+        if path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir():
             raise UserError(f"out={out}: that format is not written here. Use {', '.join(suffixes)} or a folder.")
         visible_entries(path)
         path /= usual_name

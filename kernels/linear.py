@@ -1,4 +1,4 @@
-"""Dense layers whose weight gradient is added to its fp32 sum by the matrix product that computes it.
+"""Linear layers whose weight gradient is added to its fp32 sum by the matrix product that computes it.
 
 Autograd would round each micro-batch's gradient to 16 bits, store it, and add it in further passes over memory.
 """

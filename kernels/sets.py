@@ -24,14 +24,16 @@ from bertforge.kernels.sequences import Sequences
 
 @dataclass(frozen=True)
 class Kernels:
+    """The operations' names are stored in tuning.json."""
+
     name: str
     # (x, QKV weight, QKV bias, sequences, heads, dropout) -> (self-attention within each sequence, x)
     attend: Callable[[Tensor, Tensor, Tensor, Sequences, int, float], tuple[Tensor, Tensor]]
     # (x, weight, bias) -> (GELU(linear(x)), x)
     expand: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-    # (x, weight, bias, dropout, residual, scale, shift, eps) -> LayerNorm(dropout(linear(x)) + residual)
+    # (x, weight, bias, dropout, residual, norm weight, norm bias, eps) -> LayerNorm(dropout(linear(x)) + residual)
     project_add_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor, Tensor, Tensor, float], Tensor]
-    # (x, scale, shift, eps) -> LayerNorm(x)
+    # (x, weight, bias, eps) -> LayerNorm(x)
     layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     # (logits, targets) -> (each row's loss in fp32, each row's likeliest class)
     cross_entropy: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

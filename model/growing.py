@@ -1,4 +1,4 @@
-"""Starting weights for a trained model's new pieces and positions."""
+"""Starting weights for a trained model's new tokens and positions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,17 +7,17 @@ from torch import Tensor
 
 from bertforge.model.config import BertConfig
 
-_BY_PIECE = ("bert.embeddings.word_embeddings.weight", "cls.predictions.bias")
+_BY_TOKEN = ("bert.embeddings.word_embeddings.weight", "cls.predictions.bias")
 _BY_POSITION = "bert.embeddings.position_embeddings.weight"
 
 
 def grow_weights(
     weights: Mapping[str, Tensor], config: BertConfig, spellings: Mapping[int, Sequence[int]]
 ) -> dict[str, Tensor]:
-    """Weights for `config`. `spellings` gives, for each new id, the old ids that spelt its piece."""
+    """Weights for `config`. `spellings` gives, for each new id, the old ids that spelt its token."""
     grown = dict(weights)
-    for name in _BY_PIECE if spellings else ():
-        if (old := weights.get(name)) is not None:
+    for name in _BY_TOKEN:
+        if spellings and (old := weights.get(name)) is not None:
             grown[name] = torch.cat([old.float(), torch.zeros(config.vocab_size - len(old), *old.shape[1:])])
             for new_id, old_ids in spellings.items():
                 grown[name][new_id] = old[list(old_ids)].float().mean(0)

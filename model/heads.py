@@ -9,7 +9,8 @@ from bertforge.kernels.dropout.torch_op import dropout
 from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import CNN_FILTERS, CNN_WIDTHS, BertConfig, Head
-from bertforge.model.encoder import Dense, Encoder
+from bertforge.model.encoder import Encoder
+from bertforge.model.layers import Linear
 
 _CNN_DROPOUT = 0.5
 
@@ -18,7 +19,7 @@ def _sequence_of_tokens(batch: Batch) -> Tensor:
     return (batch.positions == 0).cumsum(0) - 1
 
 
-class Convolution(Dense):
+class Convolution(Linear):
     """Filters over `width` tokens, and each one's largest response in a sequence (Kim, 2014)."""
 
     def __init__(self, hidden: int, width: int) -> None:
@@ -39,11 +40,11 @@ class BertForTask(nn.Module):
         self.config, self.kernels, head = config, kernels, config.head
         self.encoder = Encoder(config, kernels)
         if head.is_pooled:
-            self.pooler = Dense(config.hidden, config.hidden)
+            self.pooler = Linear(config.hidden, config.hidden)
         if head.kind == "cnn":
             self.convolutions = nn.ModuleList(Convolution(config.hidden, width) for width in CNN_WIDTHS)
         if head.outputs:
-            self.output = Dense(head.inputs(config.hidden), head.outputs)
+            self.output = Linear(head.inputs(config.hidden), head.outputs)
 
     def train(self, mode: bool = True) -> "BertForTask":
         super().train(mode)

@@ -16,10 +16,10 @@ from bertforge.files.outputs import write_json
 from bertforge.files.text import read_json
 from bertforge.kernels.sets import Kernels
 from bertforge.model.config import BertConfig, Head
-from bertforge.model.encoder import DRAWS_WEIGHTS, INITIAL_DEVIATION
 from bertforge.model.heads import BertForTask
+from bertforge.model.hf_names import HfTensor, current_name, hf_tensors
+from bertforge.model.layers import DRAWS_WEIGHTS, INITIAL_DEVIATION
 from bertforge.model.pretraining import BertForPretraining
-from bertforge.model.published import PublishedTensor, current_name, published_tensors
 from bertforge.model.tensor_files import InParts, write_tensors
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -117,7 +117,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
-    """The published tensors that the source has. Those of the heads may be missing; the encoder's may not."""
+    """The Hugging Face tensors that the source has. Those of the heads may be missing; the encoder's may not."""
     stored = {current_name(name): value for path in _weight_files(source) for name, value in read_tensors(path).items()}
     # A writer that drops tied duplicates may have kept either name.
     for name, twin in (
@@ -127,7 +127,7 @@ def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
         if twin in stored and not torch.equal(stored.setdefault(name, stored[twin]), stored[twin]):
             raise UserError(f"{source}: {twin} is not tied to {name}, so it is not the paper's BERT. Use one.")
     weights = {}
-    for tensor in published_tensors(config):
+    for tensor in hf_tensors(config):
         found = stored.get(tensor.name)
         if found is None and tensor.is_head:
             continue
@@ -138,12 +138,12 @@ def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
     return weights
 
 
-def view_of(model: Model, tensor: PublishedTensor) -> Tensor:
+def view_of(model: Model, tensor: HfTensor) -> Tensor:
     return model.get_parameter(tensor.parameter).detach().view(-1)[tensor.start : tensor.stop].view(tensor.shape)
 
 
 def set_weights(model: Model, weights: Mapping[str, Tensor]) -> None:
-    for tensor in published_tensors(model.config):
+    for tensor in hf_tensors(model.config):
         if tensor.name in weights:
             view_of(model, tensor).copy_(weights[tensor.name])
 
@@ -156,7 +156,7 @@ def build_model(
     recompute: bool = False,
 ) -> Model:
     """With random weights where `weights` has none. Parameters whose names start with one of `frozen` do not train."""
-    setting = DRAWS_WEIGHTS.set(any(tensor.name not in weights for tensor in published_tensors(config)))
+    setting = DRAWS_WEIGHTS.set(any(tensor.name not in weights for tensor in hf_tensors(config)))
     try:
         model = (BertForPretraining if config.head.kind == "pretraining" else BertForTask)(config, kernels)
     finally:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bertforge.model.config import BertConfig
-from bertforge.model.encoder import INITIAL_DEVIATION, initial_weight
+from bertforge.model.layers import INITIAL_DEVIATION, initial_weight
 
 _WAVES, _FASTEST_WAVE, _WAVE_RANGE = 8, 2.2, 30  # radians a token, so periods of 3 to 56 tokens
 _WAVE_SHARE = 0.65  # of an embedding's squared length

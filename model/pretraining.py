@@ -9,14 +9,15 @@ from bertforge.kernels.linear import linear
 from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
-from bertforge.model.encoder import Dense, Encoder, Expand, Norm
+from bertforge.model.encoder import Encoder
+from bertforge.model.layers import LayerNorm, Linear, LinearGelu
 
 
 class MaskedTokenHead(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels, token_embeddings: nn.Parameter) -> None:
         super().__init__()
-        self.transform = Expand(config.hidden, config.hidden, kernels)
-        self.norm = Norm(config, kernels)
+        self.transform = LinearGelu(config.hidden, config.hidden, kernels)
+        self.norm = LayerNorm(config.hidden, config.norm_eps, kernels)
         self.decoder = token_embeddings
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
@@ -31,9 +32,9 @@ class BertForPretraining(nn.Module):
         super().__init__()
         self.config, self.kernels = config, kernels
         self.encoder = Encoder(config, kernels)
-        self.pooler = Dense(config.hidden, config.hidden)
+        self.pooler = Linear(config.hidden, config.hidden)
         self.masked_token = MaskedTokenHead(config, kernels, self.encoder.embeddings.tokens)
-        self.next_sentence = Dense(config.hidden, 2)
+        self.next_sentence = Linear(config.hidden, 2)
 
     def forward(self, batch: Batch, masked: Tensor) -> tuple[Tensor, Tensor]:
         """Logits: [masked, padded vocabulary] for the tokens at `masked` on the flat axis, and [sequences, 2]."""

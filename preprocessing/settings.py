@@ -16,10 +16,10 @@ TOKENIZER_KINDS = ("wordpiece", "bpe", "unigram")
 class SourceSettings:
     input: list[str] = key([REQUIRED], "the source's file, folder, glob or [list,of,them]")
     weight: float | None = key(None, "its share of the training tokens, relative to the others'", least=1e-9)
-    format: str | None = key(None, "null is the job's format", choices=FORMATS)
-    encoding: str | None = key(None, "null is the job's encoding")
-    text_field: str | None = key(None, "null is the job's text_field")
-    language: str | None = key(None, "null is the job's language")
+    format: str | None = key(None, "its format; null takes the top-level format", choices=FORMATS)
+    encoding: str | None = key(None, "its encoding; null takes the top-level encoding")
+    text_field: str | None = key(None, "its text field; null takes the top-level text_field")
+    language: str | None = key(None, "its language; null takes the top-level language")
 
 
 @dataclass
@@ -48,7 +48,7 @@ class CorpusSettings:
 
 @dataclass
 class VocabSettings(CorpusSettings):
-    size: int = key(30522, "pieces in the vocabulary, special tokens included", least=32, most=1 << 21)
+    size: int = key(30522, "tokens in the vocabulary, special tokens included", least=32, most=1 << 21)
     kind: str = key("wordpiece", "the algorithm", choices=TOKENIZER_KINDS)
     lowercase: bool = key(True, "lower-case the text")
     strip_accents: bool | None = key(None, "turn é into e; null does so if lowercase does")
@@ -65,8 +65,8 @@ class PreprocessSettings(CorpusSettings):
     dupe_factor: int = key(5, "passes over the corpus, each with fresh pairs and masks", least=1, most=1000)
     seed: int = key(0, "fixes the pairs, masks, order and validation split", least=0, most=2**63 - 1)
     pairs: str = key("nsp", "next sentence, sentence order, or one segment a row", choices=("nsp", "sop", "none"))
-    masking: str = key("token", "what is masked as a unit", choices=MASKINGS)
-    mask_rate: float = key(0.15, "share of the ordinary tokens to predict", least=0.001, most=1)
+    masking: str = key("token", "mask single tokens, whole words, or spans of words", choices=MASKINGS)
+    mask_rate: float = key(0.15, "share of the tokens to predict, not counting special ones", least=0.001, most=1)
     short_rows: float = key(0.1, "share of rows that aim at a random shorter length", least=0, most=1)
     language: str = key("auto", "a code such as en or zh, for splitting sentences and words; auto detects it")
     dedup: bool = key(True, "drop documents whose tokens repeat an earlier document's")

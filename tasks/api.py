@@ -21,7 +21,7 @@ from bertforge.tasks.features import FEATURES, Featurizer
 from bertforge.tasks.kinds.tagging import example_of_text
 from bertforge.tasks.scoring import Predictor
 from bertforge.tasks.settings import FeatureSettings, InferenceSettings, TaskSettings
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 __all__ = ["Bert", "Encoding", "UserError"]
 
@@ -55,7 +55,7 @@ class Bert:
     ) -> None:
         self._machine = InferenceSettings(os.fspath(init), device, kernels, precision)
         keys.check(self._machine)
-        self._trained: Trained = Trained.open(self._machine.init)
+        self._trained: TrainedModel = TrainedModel.open(self._machine.init)
 
     @cached_property
     def _encoder(self) -> Any:
@@ -103,7 +103,7 @@ class Bert:
         return np.concatenate([featurize(self._encoder, chunk).vectors for chunk in in_chunks(_listed(texts))])
 
     def fill_mask(self, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
-        """For each [MASK], the likeliest (piece, probability)."""
+        """For each [MASK], the likeliest (token, probability)."""
         return self._filler.fill(self._filler.encode("text", text), top)
 
     def predict(self, texts: Sequence[str], pairs: Sequence[Any] | None = None) -> list[dict[str, Any]]:

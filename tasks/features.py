@@ -15,7 +15,7 @@ from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.tasks.data.rows import Rows, Windows, device_of
 from bertforge.tasks.settings import FeatureSettings
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 FEATURES = Head("features")
 
@@ -28,13 +28,13 @@ class Vectors:
     windowed: int  # texts that took several windows
 
 
-def check_pooler(trained: Trained) -> None:
+def check_pooler(trained: TrainedModel) -> None:
     if trained.lacking(FEATURES):
         raise UserError(f"{trained.source} has no pooler. Use pooling=cls or pooling=mean.")
 
 
 class Featurizer:
-    def __init__(self, trained: Trained, settings: FeatureSettings) -> None:
+    def __init__(self, trained: TrainedModel, settings: FeatureSettings) -> None:
         count = trained.config.layers
         if wrong := [layer for layer in settings.layers if not -count - 1 <= layer <= count]:
             raise UserError(f"layers has {wrong[0]}, but {trained.source} has layers 0 to {count}. Choose from those.")
@@ -78,7 +78,7 @@ class Featurizer:
         rows = Rows.of(ids, windows.segments(bounds), None, tokenizer)
         windowed = int(np.count_nonzero(lengths > self._max_len - 2))
 
-        # A text's tokens as `transformers` has them: the first window's [CLS], each piece once, the last one's [SEP].
+        # A text's tokens as `transformers` has them: the first window's [CLS], each token once, the last one's [SEP].
         first_rows = np.searchsorted(rows.owners, np.arange(len(texts) + 1))
         ends = np.stack([rows.offsets[first_rows[:-1]], rows.offsets[first_rows[1:]] - 1], 1).ravel()
         seams = np.repeat(bounds, 2)[1:-1]
@@ -95,7 +95,7 @@ class Featurizer:
         spans = np.concatenate([one.spans for one in placed])
         if settings.unit == "token":
             groups[places], spans = np.arange(len(places)), np.insert(spans, seams, 0, axis=0)
-            spelt = [tokenizer.pieces[index] for index in rows.ids[places]]
+            spelt = [tokenizer.tokens[index] for index in rows.ids[places]]
         else:
             opens = np.concatenate([np.diff(one.words, prepend=-1) != 0 for one in placed])
             groups[windows.own_places(rows)], firsts = np.cumsum(opens) - 1, np.flatnonzero(opens)

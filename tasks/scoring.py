@@ -14,18 +14,17 @@ from bertforge.tasks.data.examples import Dataset, Scores, Task
 from bertforge.tasks.data.rows import Rows, logits_of
 from bertforge.tasks.kinds.catalogue import make_task
 from bertforge.tasks.settings import InferenceSettings, TaskSettings
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
 _KINDS = {"ner": "tokens", "squad": "span", "choice": "choice"}
 
 
-def _task_name(trained: Trained, wanted: str | None) -> str:
+def _task_name(trained: TrainedModel, wanted: str | None) -> str:
     head = trained.config.head
-    by_kind = {kind: name for name, kind in _KINDS.items()}.get(
-        head.kind, "regress" if head.is_regression else "classify"
-    )
+    sentence_task = "regress" if head.is_regression else "classify"
+    by_kind = next((name for name, kind in _KINDS.items() if kind == head.kind), sentence_task)
     name = wanted or head.task or by_kind
     fits = _KINDS.get(name, "regress" if name in ("stsb", "regress") else "classify") in (head.kind, by_kind)
     if not head.outputs or not fits or any("pooler" in one or "bert." not in one for one in trained.lacking(head)):
@@ -43,17 +42,14 @@ def main_scores(scores: Scores) -> dict[str, float]:
 
 def report_truncation(data: Dataset, rows: Rows, head: Head) -> None:
     if rows.truncated:
-        remedy = "Raise max_len" + ", or set windows=true" * (
-            head.task in ("classify", "regress") and len(head.text_columns) < 2
-        )
-        log.warning(
-            f"{data.name}: {rows.truncated:,} of {len(data):,} examples are truncated "
-            f"at max_len={head.max_len}. {remedy}"
-        )
+        takes_windows = head.task in ("classify", "regress") and len(head.text_columns) < 2
+        remedy = "Raise max_len, or set windows=true" if takes_windows else "Raise max_len"
+        counted = f"{rows.truncated:,} of {len(data):,} examples"
+        log.warning("%s: %s are truncated at max_len=%d. %s", data.name, counted, head.max_len, remedy)
 
 
 class Predictor:
-    def __init__(self, trained: Trained, settings: TaskSettings, machine: InferenceSettings) -> None:
+    def __init__(self, trained: TrainedModel, settings: TaskSettings, machine: InferenceSettings) -> None:
         self.task: Task = make_task(_task_name(trained, settings.task), settings, tuned=trained.config.head)
         head = trained.config.head
         max_len = settings.max_len or head.max_len
@@ -104,9 +100,6 @@ def score_table(results: Mapping[str, Scores]) -> str:
         lines.append(f"{title:<{width}}  {scores['examples']:>6,} examples  {cells}")
         for label, one in scores.get("classes", {}).items():
             shown = "".join(character if character.isprintable() else " " for character in label)
-            lines.append(
-                "  {:<16} precision {precision:6.2f}  recall {recall:6.2f}  f1 {f1:6.2f}  {examples:,} examples".format(
-                    shown, **one
-                )
-            )
+            figures = "  ".join(f"{name} {one[name]:6.2f}" for name in ("precision", "recall", "f1"))
+            lines.append(f"  {shown:<16} {figures}  {one['examples']:,} examples")
     return "\n".join(lines)

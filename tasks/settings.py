@@ -10,7 +10,7 @@ _INIT = "a finished run, a checkpoint, a Hugging Face folder or a Hub name"
 
 
 @dataclass
-class ReadingSettings:
+class TextSettings:
     """How texts are found in a file, and fitted to the model."""
 
     max_len: int | None = key(None, "most tokens in a sequence; null is the task's usual length", least=8, most=32768)
@@ -20,7 +20,7 @@ class ReadingSettings:
 
 
 @dataclass
-class TaskSettings(ReadingSettings):
+class TaskSettings(TextSettings):
     task: str | None = key(None, "what to do; evaluate and predict take it from a fine-tuned init", choices=TASKS)
     data: str | None = key(None, "the task's file, or a folder whose files have their usual names")
     pair_column: str | None = key(None, "the column with the second text of a pair")
@@ -49,7 +49,7 @@ class PredictSettings(TaskSettings, InferenceSettings):
 
 
 @dataclass
-class FeatureSettings(ReadingSettings):
+class FeatureSettings(TextSettings):
     unit: str = key("text", "what gets a vector", choices=("text", "word", "token"))
     layers: list[int] = key([-1], "whose outputs to take: 0 is the embeddings, and -1 the last layer")
     combine: str = key("concat", "how several layers make one vector", choices=("concat", "sum"))

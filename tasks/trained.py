@@ -15,7 +15,7 @@ from bertforge.kernels.selection.backend import select_kernels
 from bertforge.kernels.selection.devices import DTYPES, claim_device, device_type
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig, Head
-from bertforge.model.published import published_tensors
+from bertforge.model.hf_names import hf_tensors
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.tasks.settings import InferenceSettings
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     source: ModelSource
     config: BertConfig
     tokenizer: Tokenizer
@@ -34,7 +34,7 @@ class Trained:
         source = ModelSource(name, "init")
         trained = cls(source, huggingface.read_config(source), load_tokenizer(source))
         if len(trained.tokenizer) > trained.config.vocab_size:
-            raise UserError(f"{source}: its tokenizer has more pieces than its model. Restore it from its source.")
+            raise UserError(f"{source}: its tokenizer has more tokens than its model. Restore it from its source.")
         return trained
 
     @cached_property
@@ -58,7 +58,7 @@ class Trained:
         """The tensors of that head which the model does not have."""
         config = dataclasses.replace(self.config, head=head)
         weights = huggingface.read_weights(self.source, config)
-        return [tensor.name for tensor in published_tensors(config) if tensor.name not in weights]
+        return [tensor.name for tensor in hf_tensors(config) if tensor.name not in weights]
 
     def load(self, head: Head, settings: InferenceSettings) -> Any:
         config, dtype = dataclasses.replace(self.config, head=head), DTYPES[settings.precision]

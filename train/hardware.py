@@ -1,4 +1,4 @@
-"""Fitting a run to its device: the precision, the micro-batch's size, and the peak rate that MFU is a share of."""
+"""Fitting a run to its device: the precision, the micro-batch's size, and the peak FLOP/s that MFU is a share of."""
 
 import ctypes
 import gc
@@ -16,13 +16,13 @@ import torch
 
 from bertforge.files.errors import UserError
 from bertforge.model.config import BertConfig
-from bertforge.model.published import count_parameters
+from bertforge.model.hf_names import count_parameters
 from bertforge.train.distributed.ranks import Ranks
 
-# Matrix products are at their full rate well before these sizes.
-MOST_TOKENS = {"cuda": 32768, "cpu": 4096}
+# Matrix products are at full speed well before these sizes.
+MAX_TOKENS = {"cuda": 32768, "cpu": 4096}
 _USABLE_MEMORY = 0.75  # the rest is for the CUDA context, communication buffers and fragmentation
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+# Linear 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
@@ -53,11 +53,12 @@ def choose_precision(choice: str, device: torch.device) -> str:
     has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     if choice == "bf16" and not has_bf16:
         raise UserError(f"precision=bf16 needs an A100 or later, not a {torch.cuda.get_device_name(device)}. Use fp16.")
-    return ("bf16" if has_bf16 else "fp16") if choice == "auto" else choice
+    best = "bf16" if has_bf16 else "fp16"
+    return best if choice == "auto" else choice
 
 
 @dataclass(frozen=True)
-class StepKind:
+class ComputeSetup:
     """How a step is computed, as far as its memory depends on it."""
 
     device: str
@@ -80,31 +81,31 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def activation_bytes(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind) -> float:
+def activation_bytes(config: BertConfig, seq_len: int, mask_rate: float, compute: ComputeSetup) -> float:
     """An estimate of the memory that a token of a micro-batch takes."""
     per_layer = 8 * config.hidden + 2 * config.intermediate
-    if kind.kernels == "torch":
+    if compute.kernels == "torch":
         per_layer += 5 * config.hidden  # dropout masks, and attention's padded copies
-        per_layer += 3 * config.heads * seq_len if kind.device == "cpu" else 0  # there, the scores are stored too
-    saved = config.layers * config.hidden + per_layer if kind.recompute else config.layers * per_layer
+        per_layer += 3 * config.heads * seq_len if compute.device == "cpu" else 0  # there, the scores are stored too
+    saved = config.layers * config.hidden + per_layer if compute.recompute else config.layers * per_layer
     # One layer's worth again for the gradients in flight, and the logits with theirs.
-    return (saved + per_layer + 2 * mask_rate * config.vocab_size) * kind.dtype.itemsize
+    return (saved + per_layer + 2 * mask_rate * config.vocab_size) * compute.dtype.itemsize
 
 
-def state_bytes(config: BertConfig, kind: StepKind, ranks: int) -> float:
+def state_bytes(config: BertConfig, compute: ComputeSetup, ranks: int) -> float:
     """Weights, gradients and their fp32 sums; and shared among the ranks, fp32 weights, two moments and an update."""
-    return count_parameters(config) * (2 * kind.dtype.itemsize + 4 + 16 / ranks)
+    return count_parameters(config) * (2 * compute.dtype.itemsize + 4 + 16 / ranks)
 
 
-def fitting_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: StepKind, ranks: Ranks) -> int:
+def fitting_tokens(config: BertConfig, seq_len: int, mask_rate: float, compute: ComputeSetup, ranks: Ranks) -> int:
     """From the device's whole memory rather than what is free, so that a resume divides its batches the same way."""
     device = ranks.device
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
         memory = psutil.virtual_memory().total // ranks.local_size
-    state = state_bytes(config, kind, ranks.size)
-    per_token = activation_bytes(config, seq_len, mask_rate, kind)
+    state = state_bytes(config, compute, ranks.size)
+    per_token = activation_bytes(config, seq_len, mask_rate, compute)
     fitting = int((_USABLE_MEMORY * memory - state) / per_token) // 512 * 512
     tokens = torch.tensor(max(seq_len, fitting), device=device)
     torch.distributed.all_reduce(tokens, torch.distributed.ReduceOp.MIN)
@@ -112,7 +113,7 @@ def fitting_tokens(config: BertConfig, seq_len: int, mask_rate: float, kind: Ste
 
 
 @contextmanager
-def explaining_out_of_memory(most_tokens: int) -> Iterator[None]:
+def explaining_out_of_memory(max_tokens: int) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -120,7 +121,7 @@ def explaining_out_of_memory(most_tokens: int) -> Iterator[None]:
         if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|ALLOC_FAILED", str(error)):
             raise
         raise UserError(
-            f"a micro-batch of {most_tokens} tokens does not fit in memory. Lower micro_batch_tokens, or set "
+            f"a micro-batch of {max_tokens} tokens does not fit in memory. Lower micro_batch_tokens, or set "
             "activation_checkpointing=true. Neither changes the batch, and the same out then resumes."
         ) from None
 
@@ -136,7 +137,7 @@ def training_flops(config: BertConfig, lengths: np.ndarray, masked: int) -> floa
 
 
 def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's figure for a known card, else the best rate of a large matrix product here."""
+    """The data sheet's figure for a known card, else the best speed of a large matrix product here."""
     if device.type == "cuda" and dtype.itemsize == 2:
         for name, peak in _PEAK_TFLOPS.items():
             if f"{name} " in torch.cuda.get_device_name(device).replace("-", " ") + " ":

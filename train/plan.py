@@ -16,13 +16,13 @@ from bertforge.files.hub import ModelSource
 from bertforge.files.keys import differences
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
+from bertforge.model.hf_names import HfTensor, hf_tensors
 from bertforge.model.neighbour_start import neighbour_start
-from bertforge.model.published import PublishedTensor, published_tensors
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.train.checkpoint import checkpoints
-from bertforge.train.checkpoint.init import Origin
-from bertforge.train.data.order import Share
+from bertforge.train.checkpoint.init import InitCheckpoint
+from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.objectives.objective import Objective
 from bertforge.train.optim.schedule import Schedule
@@ -31,6 +31,10 @@ from bertforge.train.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 SIZES = ("layers", "hidden", "heads", "intermediate", "max_positions")
+
+
+def _shape_of(config: BertConfig) -> dict[str, Any]:
+    return {f"model.{name}": getattr(config, name) for name in SIZES} | {"its head": config.head.kind}
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,14 @@ class Phase:
     def is_due(self, step: int, every: int) -> bool:
         return step == self.last_step or (every > 0 and step % every == 0)
 
-    def shares(self, step: int, place: int, ranks: Ranks, most_tokens: int) -> Iterator[Share]:
+    def batches(self, step: int, place: int, ranks: Ranks, max_tokens: int) -> Iterator[RankBatch]:
         """Of the steps after `step`, by which `place` rows were taken. Each is read while the one before computes."""
-        read = self.objective.read_share
+        read = self.objective.read_batch
         with ThreadPoolExecutor(1) as reader:
             pending = None
             for done in range(step, self.last_step):
                 progress = (done - self.steps_before) / self.steps
-                ready, pending = pending, reader.submit(read, place, self.batch_size, progress, ranks, most_tokens)
+                ready, pending = pending, reader.submit(read, place, self.batch_size, progress, ranks, max_tokens)
                 place += self.batch_size
                 if ready:
                     yield ready.result()
@@ -79,8 +83,8 @@ class Plan:
     config: BertConfig
     tokenizer: Tokenizer
     phases: list[Phase]
-    init: Origin | None
-    particulars: dict[str, Any]  # what else makes this the same job as another
+    init: InitCheckpoint | None
+    metadata: dict[str, Any]  # more settings that a resume may not change
     resume_from: str | None = None
     frozen: tuple[str, ...] = ()  # the parameters whose names start so are not trained
     has_pairs: bool = True
@@ -96,8 +100,8 @@ class Plan:
     def last_step(self) -> int:
         return self.phases[-1].last_step
 
-    def frozen_tensors(self) -> list[PublishedTensor]:
-        return [tensor for tensor in published_tensors(self.config) if tensor.parameter.startswith(self.frozen)]
+    def frozen_tensors(self) -> list[HfTensor]:
+        return [tensor for tensor in hf_tensors(self.config) if tensor.parameter.startswith(self.frozen)]
 
     def identity(self) -> dict[str, Any]:
         """What makes this the same job as another, under the user's names for it. The rest may change on a resume."""
@@ -113,7 +117,7 @@ class Plan:
         for second in self.phases[1:]:
             identity |= {"phase2.steps": second.steps, "phase2.batch_size": second.batch_size}
             identity |= {"phase2.lr": second.schedule.lr, "phase2.warmup": second.schedule.warmup}
-        return identity | self.particulars
+        return identity | self.metadata
 
     def starting_weights(self, checkpoint: Path | None) -> dict[str, Tensor]:
         """By Hugging Face's names. What is missing here starts from random values."""
@@ -121,10 +125,8 @@ class Plan:
             return huggingface.read_weights(ModelSource(str(checkpoint), "checkpoint"), self.config)
         if not self.init:
             return neighbour_start(self.config) if self.neighbour_start else {}
-        weights, names = (
-            self.init.weights(self.config, self.tokenizer),
-            [one.name for one in published_tensors(self.config)],
-        )
+        weights = self.init.weights(self.config, self.tokenizer)
+        names = [one.name for one in hf_tensors(self.config)]
         # A task's own layers are expected to be new.
         if missing := [name for name in names if name.startswith(("bert.", "cls.")) and name not in weights]:
             log.warning("%s lacks these tensors, which start afresh: %s", self.init.source, ", ".join(missing))
@@ -138,11 +140,7 @@ class Plan:
             return None
         checkpoint = checkpoints.find_checkpoint(self.resume_from, "resume_from")
         source = ModelSource(str(checkpoint), "resume_from")
-        stored, wanted = (
-            {f"model.{name}": getattr(one, name) for name in SIZES} | {"its head": one.head.kind}
-            for one in (huggingface.read_config(source), self.config)
-        )
-        if difference := differences(stored, wanted):
+        if difference := differences(_shape_of(huggingface.read_config(source)), _shape_of(self.config)):
             raise UserError(f"{source} is another model: {difference}. Give the same model= or init= as that run had.")
         if load_tokenizer(source).fingerprint != self.tokenizer.fingerprint:
             raise UserError(f"{source} has another tokenizer than these shards. Use shards made with it.")

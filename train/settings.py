@@ -24,10 +24,10 @@ class ModelSettings:
 class OptimizerSettings:
     name: str = key(REQUIRED, "the algorithm; choose it with optimizer=", choices=("lamb", "adamw", "muon"))
     lr: float = key(REQUIRED, "peak learning rate", least=0)
-    betas: list[float] = key([0.9, 0.999], "decay of the two moments", least=0, most=0.999999)
+    betas: list[float] = key([0.9, 0.999], "how slowly the optimizer's two moments decay", least=0, most=0.999999)
     eps: float = key(1e-6, "added to the root of the second moment", least=1e-30)
-    weight_decay: float = key(0.01, "on all but biases and LayerNorm", least=0)
-    muon_scale: float = key(1.0, "with muon, the layers' matrices take this multiple of the rate", least=0)
+    weight_decay: float = key(0.01, "weight decay, on all but biases and LayerNorm", least=0)
+    muon_scale: float = key(1.0, "with muon, the layers' matrices take this multiple of optimizer.lr", least=0)
 
 
 @dataclass
@@ -41,23 +41,23 @@ class FinetuneOptimizerSettings(OptimizerSettings):
 class ShortRowSettings:
     first: int | None = key(None, "cut the first steps' rows to this many tokens; null leaves them whole", least=2)
     hold: float = key(0.2, "share of the first phase's steps for which they stay that short", least=0, most=1)
-    until: float = key(0.6, "share of its steps by which they have grown whole", least=0, most=1)
+    until: float = key(0.6, "share of those steps by which rows have grown whole", least=0, most=1)
 
 
 @dataclass
 class SecondPhaseSettings:
     steps: int | None = key(None, "steps on the longer shards, if data holds two lengths; 0 skips them", least=0)
     epochs: float | None = key(None, "instead of phase2.steps, passes over those shards", least=0)
-    batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1)
-    lr: float | None = key(None, "peak learning rate; null is lr_share of optimizer.lr", least=0)
-    lr_share: float = key(1.0, "see phase2.lr", least=0)
-    warmup: float = key(REQUIRED, "share of the phase's steps", least=0, most=1)
+    batch_size: int = key(REQUIRED, "rows in a step, over all ranks", least=1)
+    lr: float | None = key(None, "peak learning rate of phase 2; null follows phase2.lr_share", least=0)
+    lr_share: float = key(1.0, "if phase2.lr is null, it is this share of optimizer.lr", least=0)
+    warmup: float = key(REQUIRED, "share of phase 2's steps over which the learning rate rises", least=0, most=1)
 
 
 @dataclass
 class CheckpointSettings:
     every: int = key(REQUIRED, "steps between checkpoints; 0 saves only at the end of a phase", least=0)
-    minutes: float = key(30.0, "also save when this long has passed since the last; 0 does not", least=0)
+    minutes: float = key(30.0, "also save after this many minutes without a save; 0 does not", least=0)
     keep: int = key(3, "latest checkpoints to keep, besides each phase's last and the best", least=1)
     best: bool = key(True, "save and keep the step with the best validation")
 
@@ -65,8 +65,8 @@ class CheckpointSettings:
 @dataclass
 class HealthSettings:
     max_skips: int = key(5, "stop after this many non-finite gradients in a row (16 more in fp16)", least=1)
-    loss_margin: float = key(1.5, "a masked-LM loss this much over its best counts as far above it", least=0)
-    patience: int = key(50, "stop after this many steps in a row far above the best", least=1)
+    loss_margin: float = key(1.5, "how far above its best the masked-LM loss may be", least=0)
+    patience: int = key(50, "stop after this many steps in a row past health.loss_margin", least=1)
 
 
 @dataclass
@@ -105,7 +105,7 @@ class TrainSettings(MachineSettings):
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     clip_norm: float = key(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
     seed: int = key(0, "fixes the initial weights, the order of rows and dropout", least=0, most=2**63 - 1)
-    zero: int = key(1, "ZeRO stage", choices=(1, 2, 3))
+    zero: int = key(1, "ZeRO stage: 1 shards the optimizer, 2 also gradients, 3 also weights", choices=(1, 2, 3))
     kernels: str = key("auto", "auto is Triton on a GPU and PyTorch on a CPU", choices=("auto", "triton", "torch"))
     kernel_fallback: bool | None = key(
         None, "if Triton fails its check, kernels=auto goes on with PyTorch; null is true on one node only"
@@ -134,16 +134,14 @@ class PretrainSettings(TrainSettings):
     epochs: float | None = key(
         None, "instead of steps, passes over the shards, which hold dupe_factor copies", least=1e-9
     )
-    batch_size: int = key(REQUIRED, "sequences a step, over all ranks", least=1, most=1 << 22)
+    batch_size: int = key(REQUIRED, "rows in a step, over all ranks", least=1, most=1 << 22)
     warmup: float = key(REQUIRED, "share of the steps over which the learning rate rises", least=0, most=1)
-    decay_power: float = key(1.0, "the rate then is lr * (1 - progress) ** decay_power", least=0)
-    decay_share: float = key(
-        1.0, "below 1, the rate holds, and decays over this last share of the steps", least=1e-9, most=1
-    )
+    decay_power: float = key(1.0, "shape of the learning rate's decay: 1 is linear, 0.5 a square root", least=0)
+    decay_share: float = key(1.0, "the learning rate decays only over this last share of the steps", least=1e-9, most=1)
     short_rows: ShortRowSettings = field(default_factory=ShortRowSettings)
     fresh_masks: bool = key(False, "draw new masks each time a row is used, instead of taking the shards' own")
-    masking: str | None = key(None, "fresh masks of this kind; null is the shards'", choices=MASKINGS)
-    mask_rate: float | None = key(None, "fresh masks at this rate; null is the shards'", least=0.001, most=1)
+    masking: str | None = key(None, "draw fresh masks of this kind; null keeps the shards' kind", choices=MASKINGS)
+    mask_rate: float | None = key(None, "draw fresh masks on this share of the tokens", least=0.001, most=1)
     phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
 
@@ -161,7 +159,7 @@ class FinetuneSettings(TrainSettings, TaskSettings):
     steps: int | None = key(None, "instead of epochs, optimizer steps", least=1)
     batch_size: int | None = key(None, "examples or windows a step, over all ranks; null is 32", least=1)
     warmup: float = key(0.1, "share of the steps over which the learning rate rises", least=0, most=1)
-    dropout: float = key(0.1, "on hidden states and attention weights", least=0, most=0.99)
+    dropout: float = key(0.1, "dropout on hidden states and attention weights", least=0, most=0.99)
     select: str = key("last", "which epoch's model to keep; best goes by the dev score", choices=("last", "best"))
     seeds: int = key(1, "train this many times, from seed on, and report the mean and spread", least=1, most=100)
     optimizer: FinetuneOptimizerSettings = field(default_factory=FinetuneOptimizerSettings)

@@ -19,15 +19,15 @@ from bertforge.kernels.selection.backend import select_kernels
 from bertforge.kernels.selection.devices import DTYPES
 from bertforge.kernels.sequences import to_device
 from bertforge.kernels.sets import Kernels
+from bertforge.model.hf_names import count_parameters
 from bertforge.model.huggingface import build_model
-from bertforge.model.published import count_parameters
-from bertforge.preprocessing.draws import draw
+from bertforge.preprocessing.hashing import hash64
 from bertforge.train import hardware
 from bertforge.train.checkpoint import checkpoints
 from bertforge.train.checkpoint.export import export_checkpoint
 from bertforge.train.checkpoint.saver import FixedContent, Saver
-from bertforge.train.checkpoint.state import Progress, restore_state
-from bertforge.train.data.order import Share
+from bertforge.train.checkpoint.state import TrainingState, restore_state
+from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed import signals
 from bertforge.train.distributed.engine import WEIGHTS, Engine
 from bertforge.train.distributed.ranks import Ranks
@@ -58,10 +58,10 @@ def train(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None = N
                 with hardware.explaining_out_of_memory(choice.micro_batch_tokens):
                     trainer.train_phase(phase)
             trainer.state.warn_if_worse_than_init()
-            if ranks.is_first:
+            if ranks.is_rank_zero:
                 step = (plan.exports_best and trainer.state.best_step) or plan.last_step
                 export_checkpoint(checkpoints.path_of(folder.checkpoints, step), folder.model)
-            ranks.wait_for_all()  # or ranks that had exited cleanly could hide a failed export from srun
+            ranks.barrier()  # or ranks that had exited cleanly could hide a failed export from srun
 
 
 @dataclass(frozen=True)
@@ -73,25 +73,30 @@ class StepResult:
 
 
 def train_step(
-    engine: Engine, objective: Loss, share: Share, lr: float, ranks: Ranks, flags: Callable[[], Sequence[bool]] = tuple
+    engine: Engine,
+    objective: Loss,
+    batch: RankBatch,
+    lr: float,
+    ranks: Ranks,
+    flags: Callable[[], Sequence[bool]] = tuple,
 ) -> StepResult:
     """Forward and backward on each of this rank's micro-batches, and then one update."""
     # Divide by the whole batch's counts: a mean of micro-batch means would overweight short ones.
-    batch_counts = ranks.sum(to_device(np.array(share.counts), ranks.device))
+    batch_counts = ranks.all_reduce(to_device(np.array(batch.counts), ranks.device))
     loss_weights = 1 / batch_counts.clamp(min=1)
-    sums = torch.zeros(2 * len(share.counts), dtype=torch.float64, device=ranks.device)
+    sums = torch.zeros(2 * len(batch.counts), dtype=torch.float64, device=ranks.device)
 
     engine.model.train()
-    for index, part in enumerate(share.parts, 1):
+    for index, micro_batch in enumerate(batch.micro_batches, 1):
         ranks.note_progress()
-        losses, correct = objective.loss_sums(engine.model, engine.kernels, part, ranks.device)  # forward
-        engine.accumulate((losses * loss_weights).sum(), is_last=index == len(share.parts))  # backward
+        losses, correct = objective.loss_sums(engine.model, engine.kernels, micro_batch, ranks.device)  # forward
+        engine.accumulate((losses * loss_weights).sum(), is_last=index == len(batch.micro_batches))  # backward
         sums += torch.cat([losses.detach(), correct])
 
     # All that the host needs comes back with the update, so that it waits for the device only once a step.
-    from_host = to_device(np.array([*share.counts, *flags()], np.float64), ranks.device)
+    from_host = to_device(np.array([*batch.counts, *flags()], np.float64), ranks.device)
     grad_norm, totals = engine.update(lr, torch.cat([sums, from_host]))
-    loss_sums, hits, counts, votes = np.split(totals, len(share.counts) * np.arange(1, 4))
+    loss_sums, hits, counts, votes = np.split(totals, len(batch.counts) * np.arange(1, 4))
     metrics = objective.metrics(loss_sums.tolist(), hits.tolist(), counts.tolist())
     return StepResult(metrics, grad_norm, counts.astype(int).tolist(), (votes > 0).tolist())
 
@@ -99,7 +104,7 @@ def train_step(
 class Trainer:
     """What a rank keeps between steps. The loop comes first, and the set-up last."""
 
-    state: Progress
+    state: TrainingState
     tracker: Tracker | None  # only rank 0 has one
 
     def train_phase(self, phase: Phase) -> None:
@@ -110,12 +115,12 @@ class Trainer:
         self._engine.use(choice.kernels)
         speed = SpeedMeter(self._plan.config, ranks.size * self._peak_tflops * 1e12)
 
-        for share in speed.timed(phase.shares(state.step, state.place, ranks, choice.micro_batch_tokens)):
-            state.count_step(share.all_lengths, objective.seq_len)
-            torch.manual_seed(int(draw(settings.seed, state.step, ranks.rank)[0]))  # for dropout
+        for batch in speed.timed(phase.batches(state.step, state.place, ranks, choice.micro_batch_tokens)):
+            state.count_step(batch.row_lengths, objective.seq_len)
+            torch.manual_seed(int(hash64(settings.seed, state.step, ranks.rank)[0]))  # for dropout
             lr = phase.lr_at(state.step)
-            result = train_step(self._engine, objective, share, lr, ranks, self._flags)
-            self._log_and_check_health(phase, share, lr, result, speed)
+            result = train_step(self._engine, objective, batch, lr, ranks, self._flags)
+            self._log_and_check_health(phase, batch, lr, result, speed)
             self._saver.raise_failure()
 
             is_best, flags = False, result.flags
@@ -138,11 +143,11 @@ class Trainer:
         return [self._saver.is_overdue, bool(signals.received), signals.was_interrupted()]
 
     def _log_and_check_health(
-        self, phase: Phase, share: Share, lr: float, result: StepResult, speed: SpeedMeter
+        self, phase: Phase, batch: RankBatch, lr: float, result: StepResult, speed: SpeedMeter
     ) -> None:
         state, settings, unigram_loss = self.state, self._plan.settings, phase.objective.unigram_loss
         masked_tokens = result.counts[0] if phase.objective.mask_rate else 0
-        speed.count_step(share.all_lengths, masked_tokens)
+        speed.count_step(batch.row_lengths, masked_tokens)
         if self.tracker:
             if phase.is_due(state.step, settings.log_every):
                 skipped = state.step - self._engine.updates
@@ -176,35 +181,36 @@ class Trainer:
                 self._engine.use(choice.kernels)
                 validation = self._validate(phase, record=phase is self._plan.phases[0])
                 if phase is self._plan.phases[-1]:
-                    self.state.init_loss = validation.badness
+                    self.state.init_loss = validation.loss
 
     def preflight(self) -> None:
         """Whatever would end the run on its first day in phase 2, or at its first save, ends it now."""
         engine, ranks = self._engine, self._ranks
+        engine.model.train()
         for phase, choice in self.choices.items():
-            objective, most_tokens = phase.objective, choice.micro_batch_tokens
-            log.info("%s; micro_batch_tokens=%d", phase.describe(), most_tokens)
+            objective, max_tokens = phase.objective, choice.micro_batch_tokens
+            log.info("%s; micro_batch_tokens=%d", phase.describe(), max_tokens)
             for warning in objective.warnings(phase.batch_size):
                 log.warning(warning)
             engine.use(choice.kernels)
-            with hardware.explaining_out_of_memory(most_tokens):
-                part = objective.largest_part(-(-phase.batch_size // ranks.size), most_tokens)
-                losses, _ = objective.loss_sums(engine.model.train(), engine.kernels, part, ranks.device)
+            with hardware.explaining_out_of_memory(max_tokens):
+                micro_batch = objective.largest_micro_batch(-(-phase.batch_size // ranks.size), max_tokens)
+                losses, _ = objective.loss_sums(engine.model, engine.kernels, micro_batch, ranks.device)
                 engine.accumulate(losses.sum() * 0, is_last=False)  # adds nothing to the first step's gradient
         if self.choices:
-            self._saver.try_out(self.state)
+            self._saver.trial_save(self.state)
 
     def __init__(self, plan: Plan, folder: RunFolder, ranks: Ranks, resources: ExitStack) -> None:
         """Locks the folder, chooses the kernels, and builds the model and its optimizer, from a checkpoint if any."""
         self._plan, self._ranks, settings = plan, ranks, plan.settings
         ranks.stop_if_asked()  # also a barrier: every rank has checked the folder before rank 0 changes it
         own_checkpoint = branch_point = check_lock = None
-        if ranks.is_first:
+        if ranks.is_rank_zero:
             check_lock = resources.enter_context(exclusive(folder.path))
             folder.check(plan)  # again, now that no other job can be writing
-            own_checkpoint = checkpoints.latest_sound(folder.checkpoints)
+            own_checkpoint = checkpoints.latest_valid(folder.checkpoints)
             branch_point = None if own_checkpoint else plan.branch_point()
-        own_checkpoint, branch_point = ranks.from_first((own_checkpoint, branch_point))
+        own_checkpoint, branch_point = ranks.broadcast((own_checkpoint, branch_point))
         checkpoint = own_checkpoint or branch_point
 
         precision = hardware.choose_precision(settings.precision, ranks.device)
@@ -216,18 +222,18 @@ class Trainer:
         torch.manual_seed(settings.seed)
         weights = plan.starting_weights(checkpoint)
         model = build_model(plan.config, kernels, weights, plan.frozen, settings.activation_checkpointing)
-        frozen = {one.name: weights[one.name].float().clone() for one in plan.frozen_tensors() if ranks.is_first}
+        frozen = {one.name: weights[one.name].float().clone() for one in plan.frozen_tensors() if ranks.is_rank_zero}
         self._engine = Engine(
             model, ranks, settings.optimizer, settings.zero, dtype, settings.clip_norm, plan.has_pairs
         )
         self._engine.restore(WEIGHTS, weights)  # DeepSpeed made its fp32 copy from the rounded model
-        self.state = Progress(longest_trained=plan.init.longest_trained if plan.init else 0)
+        self.state = TrainingState(longest_trained=plan.init.longest_trained if plan.init else 0)
         if checkpoint:
             self.state = restore_state(checkpoint, self._engine, is_branch=not own_checkpoint)
         ranks.stop_if_asked()
 
         self.tracker = None
-        if ranks.is_first:
+        if ranks.is_rank_zero:
             resolved = {"parameters": count_parameters(plan.config), "ranks": ranks.size, "device": ranks.device.type}
             resolved |= {"precision": precision, "kernels": kernels.name, "peak_tflops": self._peak_tflops}
             summary = "{parameters:,} parameters; ranks={ranks} device={device} precision={precision} kernels={kernels}"
@@ -251,12 +257,12 @@ class Trainer:
         kernels = select_kernels(settings.kernels, workload, ranks.device, may_fall_back, ranks.first_problem)
         if ranks.device.type == "cpu":
             hardware.keep_freed_memory()
-        kind = hardware.StepKind(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
+        compute = hardware.ComputeSetup(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
         phases = [phase for phase in plan.phases if phase.last_step > steps_done]
         jobs = [
             Job(
                 plan.config,
-                kind,
+                compute,
                 one.objective,
                 one.objective.first_lengths(one.batch_size),
                 settings.micro_batch_tokens,
@@ -264,7 +270,7 @@ class Trainer:
             )
             for one in phases
         ]
-        stored = folder.read_tunings() if ranks.is_first else []
+        stored = folder.read_tunings() if ranks.is_rank_zero else []
         choices = choose(jobs, kernels, is_tuned(settings.tune, ranks), stored, ranks)
         self.choices = dict(zip(phases, choices, strict=True))
         return kernels

@@ -1,5 +1,5 @@
 # @package _global_
-# NVIDIA's large-batch recipe. The rate is in the optimizer's file, so that another optimizer never inherits it.
+# NVIDIA's large-batch recipe. The learning rate is in the optimizer's file, so that no other optimizer inherits it.
 defaults:
   - override /optimizer: lamb
 

@@ -29,7 +29,8 @@ class TileSet(NamedTuple):
     def __str__(self) -> str:
         if self.backward_whole:
             return f"{self.forward}, whole {self.backward_whole}"
-        return f"{self.forward}, {self.backward_queries}, {self.backward_keys}" + ", masks" * self.stores_masks
+        tiles = f"{self.forward}, {self.backward_queries}, {self.backward_keys}"
+        return f"{tiles}, masks" if self.stores_masks else tiles
 
 
 _HOPPER = TileSet(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3))
@@ -56,7 +57,8 @@ def alternatives(head_dim: int, element_bytes: int, seq_len: int) -> tuple[list[
     untuned = choose_tiles(head_dim, element_bytes)
     forwards, backwards, is_short = [untuned.forward], [untuned], seq_len <= _WHOLE_KEYS
     if element_bytes == 4 or head_dim > 64:  # with few registers to spare
-        backwards += [untuned._replace(backward_whole=Tiles(16, _WHOLE_KEYS, 8, 1))] * is_short
+        if is_short:
+            backwards.append(untuned._replace(backward_whole=Tiles(16, _WHOLE_KEYS, 8, 1)))
         return forwards, backwards
     if is_short:
         backwards += [untuned._replace(backward_whole=Tiles(queries, _WHOLE_KEYS, 8, 3)) for queries in (32, 16)]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bertforge.kernels.dropout.torch_op import DropoutDraw, score_mask
+from bertforge.kernels.dropout.torch_op import DropoutRng, score_mask
 from bertforge.kernels.dropout.torch_op import dropout as drop
 from bertforge.kernels.linear import linear
 from bertforge.kernels.sequences import Sequences
@@ -66,12 +66,12 @@ def attend(
 
 
 def reference_attention(qkv: Tensor, sequences: Sequences, dropout: float = 0.0) -> Tensor:
-    draw, outputs = DropoutDraw.new(dropout), []
+    rng, outputs = DropoutRng.new(dropout), []
     for first, length in zip(sequences.host_offsets.tolist(), sequences.lengths.tolist(), strict=False):
         q, k, v = qkv[first : first + length].permute(1, 2, 0, 3)
         weights = (q @ k.transpose(1, 2) / q.shape[-1] ** 0.5).softmax(-1)
         if dropout:
-            weights = weights * score_mask(draw, len(q), first, length).to(qkv.device) * draw.scale
+            weights = weights * score_mask(rng, len(q), first, length).to(qkv.device) * rng.scale
         outputs.append((weights @ v).transpose(0, 1))
     return torch.cat(outputs)
 

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bertforge.kernels.attention.tiles import Tiles, TileSet, choose_tiles
-from bertforge.kernels.dropout.torch_op import DropoutDraw
+from bertforge.kernels.dropout.torch_op import DropoutRng
 from bertforge.kernels.dropout.triton_op import keep_scores, load_keep, store_keep
 from bertforge.kernels.linear import ResidualLinear
 from bertforge.kernels.sequences import Sequences
@@ -281,7 +281,7 @@ def _backward_whole(
 
 def _launch(
     kernel: Any, tiles: Tiles, rows: int, *tensors: Tensor | None,
-    sequences: Sequences, draw: DropoutDraw, masks: Tensor | None,
+    sequences: Sequences, rng: DropoutRng, masks: Tensor | None,
 ) -> None:  # fmt: skip
     """A program for each head and each `rows` rows of each sequence. The first tensor is qkv."""
     tokens, _, heads, dim = cast(Tensor, tensors[0]).shape
@@ -289,9 +289,9 @@ def _launch(
     if tokens:
         kernel[(len(sequences) * per_sequence * heads,)](
             *tensors, sequences.offsets, masks, 0 if masks is None else masks.shape[3],
-            tokens, per_sequence, draw.seed, draw.threshold, draw.scale,
+            tokens, per_sequence, rng.seed, rng.threshold, rng.scale,
             HIDDEN=heads * dim, DIM=dim, WIDTH=max(16, 1 << (dim - 1).bit_length()), SCALE=dim**-0.5,
-            DROPOUT=draw.threshold > 0, QUERIES=tiles.queries, KEYS=tiles.keys,
+            DROPOUT=rng.threshold > 0, QUERIES=tiles.queries, KEYS=tiles.keys,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
@@ -299,18 +299,18 @@ def _launch(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, added_bias: Tensor | None, sequences: Sequences, draw: DropoutDraw, tiles: TileSet
+        ctx: Any, qkv: Tensor, added_bias: Tensor | None, sequences: Sequences, rng: DropoutRng, tiles: TileSet
     ) -> Tensor:
         tokens, _, heads, dim = qkv.shape
         out = qkv.new_empty(tokens, heads, dim)
         log_sums = qkv.new_empty(heads, tokens, dtype=torch.float32)
         masks = None
-        if tiles.stores_masks and draw.threshold:
+        if tiles.stores_masks and rng.threshold:
             # Whole tiles of the forward pass, so that no access needs a bound.
             assert all(one.keys == 64 and one.queries <= tiles.forward.queries for one in tiles[:3])
             mask_tiles = -(-sequences.longest // tiles.forward.queries) * tiles.forward.queries // 64
             masks = qkv.new_empty(len(sequences), heads, 4 * mask_tiles, mask_tiles, 32, dtype=torch.int32)
-        ctx.tiles, ctx.shared = tiles, {"sequences": sequences, "draw": draw}
+        ctx.tiles, ctx.shared = tiles, {"sequences": sequences, "rng": rng}
         _launch(_forward, tiles.forward, tiles.forward.queries, qkv, out, log_sums, **ctx.shared, masks=masks)
         ctx.save_for_backward(qkv, out, log_sums, masks)
         return out
@@ -347,7 +347,7 @@ def attention(
     `added_bias` is a bias that is already in qkv. It gets its gradient here, which saves a pass over qkv's.
     """
     tiles = tiles or choose_tiles(qkv.shape[-1], qkv.element_size())
-    return _Attention.apply(qkv.contiguous(), added_bias, sequences, DropoutDraw.new(dropout), tiles)
+    return _Attention.apply(qkv.contiguous(), added_bias, sequences, DropoutRng.new(dropout), tiles)
 
 
 def attend(

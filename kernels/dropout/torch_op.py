@@ -11,14 +11,14 @@ _LEVELS = 1 << 16
 
 
 @dataclass(frozen=True)
-class DropoutDraw:
+class DropoutRng:
     """All that a kernel needs to make the same mask in its forward and backward pass."""
 
     seed: int
     threshold: int  # an element whose 16 bits are below this is dropped; 0 turns dropout off
 
     @classmethod
-    def new(cls, rate: float) -> "DropoutDraw":
+    def new(cls, rate: float) -> "DropoutRng":
         threshold = round(rate * _LEVELS)
         # From the host's generator, so `torch.manual_seed` fixes it and nothing waits for the device. It is always
         # over 32 bits wide, because Triton compiles a kernel anew for each type of integer.
@@ -33,10 +33,10 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     if not rate or x.device.type != "cpu":
         return F.dropout(x, rate)
     # PyTorch's own dropout on a CPU draws a random number per element, and then costs more than the matrix products.
-    draw = DropoutDraw(0, round(rate * _LEVELS))
+    rng = DropoutRng(0, round(rate * _LEVELS))
     words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(1 << 63), None)
-    keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= draw.threshold - _LEVELS // 2
-    return (x * keep.view(torch.uint8).to(x.dtype)).mul_(draw.scale)
+    keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= rng.threshold - _LEVELS // 2
+    return (x * keep.view(torch.uint8).to(x.dtype)).mul_(rng.scale)
 
 
 def philox(left: np.ndarray, right: np.ndarray, key: int) -> tuple[np.ndarray, np.ndarray]:
@@ -48,20 +48,20 @@ def philox(left: np.ndarray, right: np.ndarray, key: int) -> tuple[np.ndarray, n
     return left, right
 
 
-def _keep(draw: DropoutDraw, left: np.ndarray, right: np.ndarray, word: np.ndarray, half: np.ndarray) -> Tensor:
-    words = philox(left, right ^ (draw.seed >> 32), draw.seed % 2**32)
+def _keep(rng: DropoutRng, left: np.ndarray, right: np.ndarray, word: np.ndarray, half: np.ndarray) -> Tensor:
+    words = philox(left, right ^ (rng.seed >> 32), rng.seed % 2**32)
     bits = np.where(word, words[1], words[0])
-    return torch.from_numpy(np.where(half, bits >> 16, bits & 0xFFFF) >= draw.threshold)
+    return torch.from_numpy(np.where(half, bits >> 16, bits & 0xFFFF) >= rng.threshold)
 
 
-def feature_mask(draw: DropoutDraw, rows: int, width: int) -> Tensor:
+def feature_mask(rng: DropoutRng, rows: int, width: int) -> Tensor:
     """[rows, width]"""
     columns = np.arange(width)
-    return _keep(draw, np.arange(rows)[:, None], columns // 4, columns & 2, columns & 1)
+    return _keep(rng, np.arange(rows)[:, None], columns // 4, columns & 2, columns & 1)
 
 
-def score_mask(draw: DropoutDraw, heads: int, first_token: int, length: int) -> Tensor:
+def score_mask(rng: DropoutRng, heads: int, first_token: int, length: int) -> Tensor:
     """[heads, queries, keys]"""
     keys = np.arange(length)
     queries, head = keys[:, None], np.arange(heads)[:, None, None]
-    return _keep(draw, first_token + (queries & ~8), head * 65536 + keys // 16 * 8 + keys % 8, queries & 8, keys & 8)
+    return _keep(rng, first_token + (queries & ~8), head * 65536 + keys // 16 * 8 + keys % 8, queries & 8, keys & 8)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bertforge.kernels.dropout.torch_op import DropoutDraw
+from bertforge.kernels.dropout.torch_op import DropoutRng
 from bertforge.kernels.dropout.triton_op import keep_features
 from bertforge.kernels.linear import linear
 
@@ -24,7 +24,7 @@ _BACKWARD_PROGRAMS = 512  # a few per multiprocessor; each writes three rows of 
 
 @triton.jit(do_not_specialize=_VARYING)
 def _forward(
-    X: tl.tensor, Bias: tl.tensor, Residual: tl.tensor, Scale: tl.tensor, Shift: tl.tensor,
+    X: tl.tensor, InputBias: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
     Out: tl.tensor, Normalized: tl.tensor, InverseDeviations: tl.tensor, eps: tl.tensor,
     tokens: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DROPOUT: tl.constexpr,
@@ -35,8 +35,8 @@ def _forward(
     inside = (rows[:, None] < tokens) & (columns < HIDDEN)
 
     x = tl.load(X + at, inside, 0.0).to(tl.float32)
-    if Bias is not None:
-        x += tl.load(Bias + columns, columns < HIDDEN, 0.0).to(tl.float32)
+    if InputBias is not None:
+        x += tl.load(InputBias + columns, columns < HIDDEN, 0.0).to(tl.float32)
     if DROPOUT:
         x = tl.where(keep_features(seed, threshold, rows, WIDTH), x * keep_scale, 0.0)
     if Residual is not None:
@@ -45,9 +45,9 @@ def _forward(
     centred = tl.where(columns < HIDDEN, x - tl.sum(x, 1)[:, None] / HIDDEN, 0.0)
     inverse_deviation = tl.rsqrt(tl.sum(centred * centred, 1) / HIDDEN + eps)
     normalized = centred * inverse_deviation[:, None]
-    scale = tl.load(Scale + columns, columns < HIDDEN, 0.0).to(tl.float32)
-    shift = tl.load(Shift + columns, columns < HIDDEN, 0.0).to(tl.float32)
-    tl.store(Out + at, normalized * scale + shift, inside)
+    weight = tl.load(Weight + columns, columns < HIDDEN, 0.0).to(tl.float32)
+    bias = tl.load(Bias + columns, columns < HIDDEN, 0.0).to(tl.float32)
+    tl.store(Out + at, normalized * weight + bias, inside)
     if Normalized is not None:
         tl.store(Normalized + at, normalized, inside)
         tl.store(InverseDeviations + rows, inverse_deviation, rows < tokens)
@@ -55,16 +55,16 @@ def _forward(
 
 @triton.jit(do_not_specialize=_VARYING)
 def _backward(
-    DOut: tl.tensor, Normalized: tl.tensor, InverseDeviations: tl.tensor, Scale: tl.tensor,
+    DOut: tl.tensor, Normalized: tl.tensor, InverseDeviations: tl.tensor, Weight: tl.tensor,
     DX: tl.tensor, DResidual: tl.tensor, PartialSums: tl.tensor,
     tokens: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DROPOUT: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, WIDTH)[None, :]
-    scale = tl.load(Scale + columns, columns < HIDDEN, 0.0).to(tl.float32)
-    d_scale = tl.zeros([ROWS, WIDTH], tl.float32)
-    d_shift = tl.zeros([ROWS, WIDTH], tl.float32)
+    weight = tl.load(Weight + columns, columns < HIDDEN, 0.0).to(tl.float32)
+    d_weight = tl.zeros([ROWS, WIDTH], tl.float32)
     d_bias = tl.zeros([ROWS, WIDTH], tl.float32)
+    d_input_bias = tl.zeros([ROWS, WIDTH], tl.float32)
     for first_row in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         rows = first_row + tl.arange(0, ROWS)
         at = rows[:, None].to(tl.int64) * HIDDEN + columns
@@ -73,7 +73,7 @@ def _backward(
         normalized = tl.load(Normalized + at, inside, 0.0).to(tl.float32)
         inverse_deviation = tl.load(InverseDeviations + rows, rows < tokens, 0.0)[:, None]
 
-        d_normalized = d_out * scale
+        d_normalized = d_out * weight
         along = tl.sum(d_normalized * normalized, 1)[:, None] / HIDDEN
         d_x = (d_normalized - tl.sum(d_normalized, 1)[:, None] / HIDDEN - normalized * along) * inverse_deviation
         if DResidual is not None:
@@ -81,24 +81,24 @@ def _backward(
         if DROPOUT:
             d_x = tl.where(keep_features(seed, threshold, rows, WIDTH), d_x * keep_scale, 0.0)
         tl.store(DX + at, d_x, inside)
-        d_scale += d_out * normalized
-        d_shift += d_out
-        d_bias += d_x
+        d_weight += d_out * normalized
+        d_bias += d_out
+        d_input_bias += d_x
 
     PartialSums += tl.program_id(0) * (3 * HIDDEN) + columns
-    tl.store(PartialSums, tl.sum(d_scale, 0)[None, :], columns < HIDDEN)
-    tl.store(PartialSums + HIDDEN, tl.sum(d_shift, 0)[None, :], columns < HIDDEN)
-    tl.store(PartialSums + 2 * HIDDEN, tl.sum(d_bias, 0)[None, :], columns < HIDDEN)
+    tl.store(PartialSums, tl.sum(d_weight, 0)[None, :], columns < HIDDEN)
+    tl.store(PartialSums + HIDDEN, tl.sum(d_bias, 0)[None, :], columns < HIDDEN)
+    tl.store(PartialSums + 2 * HIDDEN, tl.sum(d_input_bias, 0)[None, :], columns < HIDDEN)
 
 
-def _shared_arguments(x: Tensor, draw: DropoutDraw, per_thread: int) -> dict[str, Any]:
+def _shared_arguments(x: Tensor, rng: DropoutRng, per_thread: int) -> dict[str, Any]:
     tokens, hidden = x.shape
     width = max(8, 1 << (hidden - 1).bit_length())
     # The interpreter's cost is per program, and a GPU's is in registers.
     elements = max(width, 1 << 15 if triton.knobs.runtime.interpret else min(4 * width, 1 << 10))
     return {
-        "tokens": tokens, "seed": draw.seed, "threshold": draw.threshold, "keep_scale": draw.scale,
-        "HIDDEN": hidden, "WIDTH": width, "ROWS": elements // width, "DROPOUT": draw.threshold > 0,
+        "tokens": tokens, "seed": rng.seed, "threshold": rng.threshold, "keep_scale": rng.scale,
+        "HIDDEN": hidden, "WIDTH": width, "ROWS": elements // width, "DROPOUT": rng.threshold > 0,
         "num_warps": min(max(elements // (32 * per_thread), 1), 16),
     }  # fmt: skip
 
@@ -106,54 +106,54 @@ def _shared_arguments(x: Tensor, draw: DropoutDraw, per_thread: int) -> dict[str
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, bias: Tensor | None, residual: Tensor | None,
-        eps: float, draw: DropoutDraw, for_backward: bool, per_thread: int,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, residual: Tensor | None,
+        eps: float, rng: DropoutRng, for_backward: bool, per_thread: int,
     ) -> Tensor:  # fmt: skip
         out = torch.empty_like(x)
         normalized = torch.empty_like(x) if for_backward else None
         inverse_deviations = x.new_empty(len(x), dtype=torch.float32) if for_backward else None
-        ctx.shared = _shared_arguments(x, draw, per_thread)
+        ctx.shared = _shared_arguments(x, rng, per_thread)
         if programs := -(-len(x) // ctx.shared["ROWS"]):
             _forward[(programs,)](
-                x, bias, residual, scale, shift, out, normalized, inverse_deviations, eps, **ctx.shared
+                x, input_bias, residual, weight, bias, out, normalized, inverse_deviations, eps, **ctx.shared
             )
-        ctx.save_for_backward(normalized, inverse_deviations, scale)
+        ctx.save_for_backward(normalized, inverse_deviations, weight)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        normalized, inverse_deviations, scale = ctx.saved_tensors
-        has_bias, has_residual = ctx.needs_input_grad[3:5]
+        normalized, inverse_deviations, weight = ctx.saved_tensors
+        has_input_bias, has_residual = ctx.needs_input_grad[3:5]
         d_x = torch.empty_like(normalized)
         d_residual = torch.empty_like(d_x) if has_residual else None
         programs = min(-(-len(d_x) // ctx.shared["ROWS"]), _BACKWARD_PROGRAMS)
         partial_sums = d_x.new_empty(programs, 3, d_x.shape[1], dtype=torch.float32)
         if programs:
-            tensors = (d_out.contiguous(), normalized, inverse_deviations, scale, d_x, d_residual, partial_sums)
+            tensors = (d_out.contiguous(), normalized, inverse_deviations, weight, d_x, d_residual, partial_sums)
             _backward[(programs,)](*tensors, **ctx.shared)
-        d_scale, d_shift, d_bias = partial_sums.sum(0).to(scale.dtype)
-        return d_x, d_scale, d_shift, d_bias if has_bias else None, d_residual, None, None, None, None
+        d_weight, d_bias, d_input_bias = partial_sums.sum(0).to(weight.dtype)
+        return d_x, d_weight, d_bias, d_input_bias if has_input_bias else None, d_residual, None, None, None, None
 
 
 def layer_norm(
     x: Tensor,
-    scale: Tensor,
-    shift: Tensor,
+    weight: Tensor,
+    bias: Tensor,
     eps: float,
-    bias: Tensor | None = None,
+    input_bias: Tensor | None = None,
     dropout: float = 0.0,
     residual: Tensor | None = None,
     per_thread: int = PER_THREAD,
 ) -> Tensor:
-    """LayerNorm(dropout(x + bias) + residual): [tokens, hidden] -> [tokens, hidden]."""
+    """LayerNorm(dropout(x + input_bias) + residual): [tokens, hidden] -> [tokens, hidden]."""
     residual = None if residual is None else residual.contiguous()
-    draw = DropoutDraw.new(dropout)
+    rng = DropoutRng.new(dropout)
     for_backward = torch.is_grad_enabled()
-    return _LayerNorm.apply(x.contiguous(), scale, shift, bias, residual, eps, draw, for_backward, per_thread)
+    return _LayerNorm.apply(x.contiguous(), weight, bias, input_bias, residual, eps, rng, for_backward, per_thread)
 
 
 def project_add_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, dropout: float, residual: Tensor, scale: Tensor, shift: Tensor, eps: float,
-    per_thread: int = PER_THREAD,
+    x: Tensor, weight: Tensor, bias: Tensor, dropout: float, residual: Tensor,
+    norm_weight: Tensor, norm_bias: Tensor, eps: float, per_thread: int = PER_THREAD,
 ) -> Tensor:  # fmt: skip
-    return layer_norm(linear(x, weight), scale, shift, eps, bias, dropout, residual, per_thread)
+    return layer_norm(linear(x, weight), norm_weight, norm_bias, eps, bias, dropout, residual, per_thread)

@@ -56,7 +56,7 @@ def proven_triton(
     """Triton's kernels if they pass on every rank; otherwise PyTorch's, or an error."""
     try:
         kernels = load_triton(device)
-        problem = next((str(verdict) for verdict in check_kernels(kernels, work, device) if verdict.problem), None)
+        problem = next((str(check) for check in check_kernels(kernels, work, device) if check.problem), None)
     except ImportError as error:
         kernels, problem = TORCH, f"triton cannot be imported ({error})"
     if problem and (tool := missing_build_tool()):

@@ -41,7 +41,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     name: str
     error: float
     problem: str | None
@@ -63,7 +63,7 @@ def describe_failure(failure: Exception) -> str:
     return f"could not run ({type(failure).__name__}: {lines[-1][:200]})"
 
 
-def _judge(name: str, tolerance: float, compute: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> Verdict:
+def _judge(name: str, tolerance: float, compute: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> CheckResult:
     """`compute` gives (actual, expected)."""
     try:
         errors = [
@@ -72,8 +72,8 @@ def _judge(name: str, tolerance: float, compute: Callable[[], tuple[list[Tensor]
         ]
         error = float(torch.stack(errors).detach().max())
     except Exception as failure:  # the compiler, its C helper and the driver each raise their own kinds
-        return Verdict(name, float("nan"), describe_failure(failure))
-    return Verdict(name, error, None if error <= tolerance else f"differs from its reference by {error:.1e}")
+        return CheckResult(name, float("nan"), describe_failure(failure))
+    return CheckResult(name, error, None if error <= tolerance else f"differs from its reference by {error:.1e}")
 
 
 def random_arguments(
@@ -112,7 +112,7 @@ class Case:
         self, operation: str, work: Workload, dropout: float, device: torch.device, longest: int = LONGEST
     ) -> None:
         self._operation, self._dtype, self._device = operation, work.dtype, device
-        self._name = OPERATIONS[operation] + " with dropout" * bool(dropout)
+        self._name = OPERATIONS[operation] + (" with dropout" if dropout else "")
         self.dropout = dropout
         lengths = np.minimum([1, 17, 64, 0, longest], longest)
         with _seeded(0, device):
@@ -139,7 +139,7 @@ class Case:
     def _expected(self) -> list[Tensor]:
         return self._results(getattr(REFERENCE, self._operation), torch.float64)
 
-    def check(self, function: Callable[..., Any]) -> Verdict:
+    def check(self, function: Callable[..., Any]) -> CheckResult:
         tolerance = TOLERANCES[self._dtype]
         return _judge(self._name, tolerance, lambda: (self._results(function, self._dtype), self._expected))
 
@@ -168,13 +168,13 @@ def _lamb_results(
     return results
 
 
-def check_lamb(kernels: Kernels, model_dtype: torch.dtype, device: torch.device) -> Verdict:
+def check_lamb(kernels: Kernels, model_dtype: torch.dtype, device: torch.device) -> CheckResult:
     actual = partial(_lamb_results, kernels.lamb, torch.float32, model_dtype, device)
     expected = partial(_lamb_results, REFERENCE.lamb, torch.float64, model_dtype, device)
     return _judge("LAMB", TOLERANCES[torch.float32], lambda: (actual(), expected()))
 
 
-def check_summed_product(dtype: torch.dtype, device: torch.device) -> Verdict:
+def check_summed_product(dtype: torch.dtype, device: torch.device) -> CheckResult:
     """To fp32's tolerance, since nothing may be rounded to 16 bits on the way."""
 
     def compute() -> tuple[list[Tensor], list[Tensor]]:
@@ -188,6 +188,6 @@ def check_summed_product(dtype: torch.dtype, device: torch.device) -> Verdict:
     return _judge("products summed into fp32", TOLERANCES[torch.float32], compute)
 
 
-def check_kernels(kernels: Kernels, work: Workload, device: torch.device) -> list[Verdict]:
-    verdicts = [case.check(getattr(kernels, name)) for name in OPERATIONS for case in cases_of(name, work, device)]
-    return [*verdicts, check_lamb(kernels, work.dtype, device)]
+def check_kernels(kernels: Kernels, work: Workload, device: torch.device) -> list[CheckResult]:
+    checks = [case.check(getattr(kernels, name)) for name in OPERATIONS for case in cases_of(name, work, device)]
+    return [*checks, check_lamb(kernels, work.dtype, device)]

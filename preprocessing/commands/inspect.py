@@ -55,11 +55,11 @@ def statistics(shards: ShardSet) -> dict[str, Any]:
 
 
 def _print_rows(shards: ShardSet, count: int) -> None:
-    pieces = shards.tokenizer.pieces
+    tokens = shards.tokenizer.tokens
     for index, row in enumerate(shards.train.take(np.arange(min(count, len(shards.train)))).to_pylist()):
         print(f"\nrow {index} ({_LABELS[row['next_sentence_label']]})")
         print(f"  {shards.tokenizer.decode(row['input_ids'])}")
-        print(f"  to predict: {' '.join(pieces[original] for original in row['masked_ids'])}")
+        print(f"  to predict: {' '.join(tokens[original] for original in row['masked_ids'])}")
 
 
 def run(settings: InspectSettings) -> None:
@@ -73,7 +73,8 @@ def run(settings: InspectSettings) -> None:
         for section, values in statistics(shards).items():
             print(f"\n{section}")
             for name, value in values.items():
-                shown = f"{value:,}" if type(value) is int else "-" if value is None else value
+                shown = "-" if value is None else value
+                shown = f"{shown:,}" if type(shown) is int else shown
                 print(f"  {name:<22}{shown}")
         _print_rows(shards, settings.rows)
         print()

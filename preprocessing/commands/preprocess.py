@@ -20,7 +20,7 @@ from bertforge.files.locks import exclusive
 from bertforge.preprocessing.corpus import splits
 from bertforge.preprocessing.corpus.report import CorpusReport, check_usable
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
-from bertforge.preprocessing.corpus.work_items import Division
+from bertforge.preprocessing.corpus.work_items import WorkPlanner
 from bertforge.preprocessing.execution import disk, journal, runners
 from bertforge.preprocessing.execution.scratch import Scratch, resumable_scratch
 from bertforge.preprocessing.settings import CorpusSettings, PreprocessSettings
@@ -92,9 +92,9 @@ def _read(
     corpus: Corpus, settings: PreprocessSettings, tokenizer: Tokenizer, stages: Stages, scratch: Scratch
 ) -> CorpusReport:
     work = partial(tokenize, tokenizer=tokenizer, sampled=_SAMPLED_BYTES / corpus.text_size())
-    parts = stages.run_waves("tokenize", work, Division(corpus, scratch.workers, scratch.work).waves, corpus.size)
+    parts = stages.run_waves("tokenize", work, WorkPlanner(corpus, scratch.workers, scratch.work).waves, corpus.size)
     blocks = [block for part in parts for block in part.blocks]
-    for fault in [fault for part in parts for fault in part.tally.faults][:10]:
+    for fault in [fault for part in parts for fault in part.read_counts.faults][:10]:
         log.warning("skipped: %s", fault)
     if not any(len(block.lengths) for block in blocks):
         raise corpus.no_text_error()
@@ -107,9 +107,9 @@ def _write_shards(read: CorpusReport, stages: Stages, scratch: Scratch) -> dict[
     """Fills SEQ_LEN/SPLIT/ in `scratch.built`, and lists the shards by length and split."""
     settings, blocks = read.settings, [block for part in read.parts for block in part.blocks]
     passes = scatter.plan_passes(read.table, settings)
-    stretches = scatter.plan_stretches(blocks, read.table, read.repeats, scratch.workers, scratch.work)
+    document_ranges = scatter.plan_ranges(blocks, read.table, read.repeats, scratch.workers, scratch.work)
     work = partial(scatter.scatter, passes=passes, repeats=read.repeats, settings=settings, scratch=scratch.work)
-    files, offsets = zip(*stages.run("scatter", work, stretches), strict=True)
+    files, offsets = zip(*stages.run("scatter", work, document_ranges), strict=True)
     for path in scratch.work.glob("tokens-*"):
         path.unlink()
 
@@ -121,12 +121,12 @@ def _write_shards(read: CorpusReport, stages: Stages, scratch: Scratch) -> dict[
     table, buckets = np.stack(offsets), []
     for one in passes:
         for number in range(one.buckets):
-            shard = scratch.built / f"{one.seq_len}/{SPLITS[one.fate]}/{one.number:03}-{number:05}.arrow"
+            shard = scratch.built / f"{one.seq_len}/{SPLITS[one.split]}/{one.number:03}-{number:05}.arrow"
             buckets.append(Bucket(one, number, table[:, one.first_bucket + number :][:, :2], shard))
     write = partial(gather, files=list(files), settings=settings, tokenizer=read.tokenizer)
     written = stages.run("gather", write, ((int(np.diff(bucket.extents).sum()), bucket) for bucket in buckets))
     for bucket, entry in zip(buckets, written, strict=True):
-        entries[bucket.of.seq_len][SPLITS[bucket.of.fate]].append(entry)
+        entries[bucket.of.seq_len][SPLITS[bucket.of.split]].append(entry)
     return entries
 
 

@@ -9,10 +9,10 @@ from bertforge.files import outputs
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.text import read_lines
-from bertforge.preprocessing.corpus.counts import Tally
+from bertforge.preprocessing.corpus.counts import ReadCounts
 from bertforge.preprocessing.corpus.report import passed_over
 from bertforge.preprocessing.corpus.sources import find_corpus
-from bertforge.preprocessing.corpus.work_items import Division
+from bertforge.preprocessing.corpus.work_items import WorkPlanner
 from bertforge.preprocessing.execution import runners
 from bertforge.preprocessing.settings import VocabSettings
 from bertforge.preprocessing.stages import word_counts
@@ -35,18 +35,17 @@ def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> dict[str, int
     ]
     shares = [round(share, 9) for share in wanted]
 
-    parent = (
-        Path(settings.scratch).expanduser() if settings.scratch else Path(settings.out).expanduser().resolve().parent
-    )
+    beside_out = Path(settings.out).expanduser().resolve().parent
+    parent = Path(settings.scratch).expanduser() if settings.scratch else beside_out
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".vocab-", dir=parent.absolute()) as folder:
-        division = Division(corpus, runners.worker_count(settings), Path(folder))
+        planner = WorkPlanner(corpus, runners.worker_count(settings), Path(folder))
         work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares)
         with runners.open_runner(settings, Path(folder)) as runner:
-            counted = Stages(runner, Path(folder)).run_waves("count", work, division.waves, corpus.size)
-        tally = Tally.sum(tally for _, _, tally in counted)
-        log.info("\n".join([*passed_over(corpus), *tally.lines()]))
-        for fault in tally.faults:
+            counted = Stages(runner, Path(folder)).run_waves("count", work, planner.waves, corpus.size)
+        read_counts = ReadCounts.sum(read_counts for _, _, read_counts in counted)
+        log.info("\n".join([*passed_over(corpus), *read_counts.lines()]))
+        for fault in read_counts.faults:
             log.warning("skipped: %s", fault)
         words = word_counts.commonest_words([(path, max(shares[source], 1)) for path, source, _ in counted])
     if not words:
@@ -62,7 +61,7 @@ def _trained(settings: VocabSettings) -> Tokenizer:
     log.info(f"training {settings.kind} on {sum(words.values()):,} words, {len(words):,} of them distinct")
     tokenizer = vocabulary.train(words, settings)
     if len(tokenizer) < settings.size:
-        log.warning("the corpus gives only %d pieces, not size=%d", len(tokenizer), settings.size)
+        log.warning("the corpus gives only %d tokens, not size=%d", len(tokenizer), settings.size)
     return tokenizer
 
 
@@ -82,7 +81,7 @@ def _extended(settings: VocabSettings, name: str) -> Tokenizer:
     else:
         words = vocabulary.worst_spelt(_count_words(settings, base), base, settings.new_words)
     tokenizer = vocabulary.extend(base, words)
-    log.info("added %d words, such as %s", len(tokenizer) - len(base), ", ".join(tokenizer.pieces[len(base) :][:10]))
+    log.info("added %d words, such as %s", len(tokenizer) - len(base), ", ".join(tokenizer.tokens[len(base) :][:10]))
     return tokenizer
 
 
@@ -95,7 +94,7 @@ def run(settings: VocabSettings) -> None:
     if not finished:
         with outputs.new_folder(out) as temporary:
             tokenizer.save(temporary)
-        log.info("wrote a vocabulary of %d pieces to %s", len(tokenizer), out)
+        log.info("wrote a vocabulary of %d tokens to %s", len(tokenizer), out)
     elif load_tokenizer(ModelSource(str(out), "out")).fingerprint == tokenizer.fingerprint:
         log.info("%s already holds this vocabulary", out)
     else:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bertforge.preprocessing.corpus import languages
 from bertforge.preprocessing.corpus.sources import CorpusFile
-from bertforge.preprocessing.corpus.work_items import Reading
+from bertforge.preprocessing.corpus.work_items import WorkItem
 from bertforge.preprocessing.readers.documents import Document
 from bertforge.preprocessing.readers.formats import parse_section
 
@@ -17,14 +17,14 @@ _FAULTS_SHOWN = 10
 
 
 @dataclass
-class Tally:
+class ReadCounts:
     layouts: dict[int, str] = field(default_factory=dict)  # by file
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     faults: list[str] = field(default_factory=list)
     mended: int = 0  # paragraphs
 
     @classmethod
-    def sum(cls, parts: Iterable["Tally"]) -> "Tally":
+    def sum(cls, parts: Iterable["ReadCounts"]) -> "ReadCounts":
         total = cls()
         for part in parts:
             total.layouts |= part.layouts
@@ -33,9 +33,9 @@ class Tally:
             total.mended += part.mended
         return total
 
-    def read(self, reading: Reading) -> Iterator[tuple[CorpusFile, list[Document]]]:
+    def read(self, item: WorkItem) -> Iterator[tuple[CorpusFile, list[Document]]]:
         """The documents of each section that has some."""
-        for file, section in reading.sections():
+        for file, section in item.sections():
             documents = parse_section(section, file.options)
             self.layouts[file.index] = str(section.layout)
             self.dropped += section.dropped
@@ -46,9 +46,11 @@ class Tally:
 
     def lines(self) -> list[str]:
         kinds = sorted(Counter(self.layouts.values()).items())
-        lines = [f"read {count:,} file{'s' * (count > 1)} as {kind}" for kind, count in kinds]
+        lines = [f"read {count:,} file{'s' if count > 1 else ''} as {kind}" for kind, count in kinds]
         lines += [f"left out: {count:,} {reason}" for reason, count in sorted(self.dropped.items())]
-        return lines + [f"mended the garbled letters of {self.mended:,} paragraphs"] * bool(self.mended)
+        if self.mended:
+            lines.append(f"mended the garbled letters of {self.mended:,} paragraphs")
+        return lines
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Tokenized:
     source: int
     counts: np.ndarray  # by id
     blocks: list[TokenBlock] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+    read_counts: ReadCounts = field(default_factory=ReadCounts)
     languages: Counter[str] = field(default_factory=Counter)  # bytes of text
     sentences: int = 0
     one_sentence_documents: int = 0

@@ -8,18 +8,18 @@ import numpy as np
 
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.corpus import splits
-from bertforge.preprocessing.corpus.counts import Tally, Tokenized
+from bertforge.preprocessing.corpus.counts import ReadCounts, Tokenized
 from bertforge.preprocessing.corpus.sources import Corpus
 from bertforge.preprocessing.corpus.splits import DUPLICATE, TRAIN, VALIDATION, DocumentTable
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
-_WORRYING_UNKNOWN_SHARE, _WORRYING_PIECES_A_WORD, _WORRYING_REPEATS = 0.02, 2.0, 4
+_WORRYING_UNKNOWN_SHARE, _WORRYING_TOKENS_A_WORD, _WORRYING_REPEATS = 0.02, 2.0, 4
 _NAMES_SHOWN = 20
 
 
 def check_usable(table: DocumentTable, corpus: Corpus, settings: PreprocessSettings) -> None:
-    usable = int(np.count_nonzero((table.fates == TRAIN) & (table.lengths > 1)))
+    usable = int(np.count_nonzero((table.splits == TRAIN) & (table.lengths > 1)))
     if usable < splits.documents_needed(settings) and settings.pairs != "none":
         raise UserError(
             f"{corpus.described} gives {usable} distinct document{'' if usable == 1 else 's'} of two "
@@ -31,7 +31,7 @@ def check_usable(table: DocumentTable, corpus: Corpus, settings: PreprocessSetti
 def passed_over(corpus: Corpus) -> list[str]:
     names = [path.name for path in corpus.passed_over]
     more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return [f"skipped as index, checksum or README files: {', '.join(names[:_NAMES_SHOWN])}{more}"] * bool(names)
+    return [f"skipped as index, checksum or README files: {', '.join(names[:_NAMES_SHOWN])}{more}"] if names else []
 
 
 @dataclass
@@ -44,7 +44,7 @@ class CorpusReport:
     repeats: np.ndarray
 
     def __post_init__(self) -> None:
-        self.tally = Tally.sum(part.tally for part in self.parts)
+        self.read_counts = ReadCounts.sum(part.read_counts for part in self.parts)
         self._counts = np.zeros((len(self.repeats), len(self.tokenizer)), np.int64)
         self._languages: list[Counter[str]] = [Counter() for _ in self.repeats]
         self._lines: Counter[str] = Counter()
@@ -86,7 +86,7 @@ class CorpusReport:
             "unigram_loss": round(float(ordinary @ np.log(ordinary.sum() / ordinary) / ordinary.sum()), 4),
             "train_tokens": table.tokens(TRAIN),
             "validation_tokens": table.tokens(VALIDATION),
-            "left_out": dict(sorted(self.tally.dropped.items())),
+            "left_out": dict(sorted(self.read_counts.dropped.items())),
             "sources": {name: self._source(source) for source, name in enumerate(self.corpus.source_names)},
         }
 
@@ -97,15 +97,13 @@ class CorpusReport:
 
     def lines(self) -> list[str]:
         figures = self.statistics()
-        lines = [*passed_over(self.corpus), *self.tally.lines()]
+        lines = [*passed_over(self.corpus), *self.read_counts.lines()]
         for name, one in figures["sources"].items():
             languages = ", ".join(f"{code} {share:.0%}" for code, share in one["languages"].items())
-            lines.append(
-                f"{name}: language={languages}; {one['documents']:,} documents, {one['tokens']:,} tokens, "
-                f"{one['unknown_share']:.3%} [UNK], {one['pieces_per_word']} pieces a word"
-                + f"; each pass takes it {one['repeats_per_pass']:.3g} times"
-                * bool(self.corpus.weights)
-            )
+            sizes = f"{one['documents']:,} documents, {one['tokens']:,} tokens"
+            fit = f"{one['unknown_share']:.3%} [UNK], {one['pieces_per_word']} tokens a word"
+            repeats = f"; each pass takes it {one['repeats_per_pass']:.3g} times" if self.corpus.weights else ""
+            lines.append(f"{name}: language={languages}; {sizes}, {fit}{repeats}")
         lengths = ", ".join(f"{name} {tokens:,}" for name, tokens in figures["document_tokens"].items())
         lines += [
             "{documents:,} documents ({duplicate_documents:,} dropped as duplicates, {validation_documents:,} held "
@@ -122,8 +120,8 @@ class CorpusReport:
         language, passes = next(iter(one["languages"]), "en"), one["repeats_per_pass"] * self.settings.dupe_factor
         if one["unknown_share"] > _WORRYING_UNKNOWN_SHARE:
             warnings.append(f"{one['unknown_share']:.1%} of the tokens are [UNK]. {remedy}")
-        if one["pieces_per_word"] > _WORRYING_PIECES_A_WORD:
-            warnings.append(f"the vocabulary spells its words out, in {one['pieces_per_word']} pieces each. {remedy}")
+        if one["pieces_per_word"] > _WORRYING_TOKENS_A_WORD:
+            warnings.append(f"the vocabulary spells its words out, in {one['pieces_per_word']} tokens each. {remedy}")
         if language not in ("en", "zh") and self.tokenizer.normalization["strip_accents"]:
             warnings.append(
                 f"the text is in language {language}, and the tokenizer strips accents, which may merge its letters. "

@@ -8,7 +8,7 @@ import numpy as np
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.corpus.counts import TokenBlock
 from bertforge.preprocessing.corpus.sources import Corpus
-from bertforge.preprocessing.draws import draw
+from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.settings import PreprocessSettings
 
 TRAIN, VALIDATION, DUPLICATE = 0, 1, 2
@@ -23,17 +23,17 @@ class DocumentTable:
     ids: np.ndarray
     lengths: np.ndarray
     sources: np.ndarray
-    fates: np.ndarray
+    splits: np.ndarray
     fingerprint: str
 
-    def chosen(self, fate: int, source: int | None = None) -> np.ndarray:
-        return (self.fates == fate) & (source is None or self.sources == source)
+    def chosen(self, split: int, source: int | None = None) -> np.ndarray:
+        return (self.splits == split) & (source is None or self.sources == source)
 
-    def tokens(self, fate: int, source: int | None = None) -> int:
-        return int(self.lengths[self.chosen(fate, source)].sum())
+    def tokens(self, split: int, source: int | None = None) -> int:
+        return int(self.lengths[self.chosen(split, source)].sum())
 
-    def count(self, fate: int, source: int | None = None) -> int:
-        return int(np.count_nonzero(self.chosen(fate, source)))
+    def count(self, split: int, source: int | None = None) -> int:
+        return int(np.count_nonzero(self.chosen(split, source)))
 
 
 def documents_needed(settings: PreprocessSettings) -> int:
@@ -49,7 +49,7 @@ def _hold_out(table: DocumentTable, hashes: np.ndarray, corpus: Corpus, settings
         budget = min(share * settings.validation_tokens, settings.validation_share * min(own, share * total))
         fits = (table.lengths * needed <= budget) & (table.lengths >= needed)
         candidates = np.flatnonzero(table.chosen(TRAIN, source) & fits)
-        candidates = candidates[np.argsort(draw(settings.seed, hashes[candidates]), kind="stable")]
+        candidates = candidates[np.argsort(hash64(settings.seed, hashes[candidates]), kind="stable")]
         chosen.append(candidates[np.cumsum(table.lengths[candidates]) <= budget])
     held_out = np.concatenate(chosen)
     if not settings.dedup:  # even then, no document may be on both sides
@@ -65,13 +65,13 @@ def assign_documents(blocks: list[TokenBlock], corpus: Corpus, settings: Preproc
     ids = (files << _FILE_SHIFT | (np.arange(len(files)) - np.searchsorted(files, files))).astype(np.uint64)
     sources = np.array([file.source for file in corpus.files], np.uint16)[files]
 
-    fates = np.full(len(ids), TRAIN, np.int8)
+    splits = np.full(len(ids), TRAIN, np.int8)
     if settings.dedup:
-        fates[:] = DUPLICATE
-        fates[np.unique(hashes, return_index=True)[1]] = TRAIN
+        splits[:] = DUPLICATE
+        splits[np.unique(hashes, return_index=True)[1]] = TRAIN
     fingerprint = hashlib.sha256(ids.tobytes() + hashes.tobytes() + sources.tobytes()).hexdigest()[:16]
-    table = DocumentTable(ids, lengths, sources, fates, fingerprint)
-    fates[_hold_out(table, hashes, corpus, settings)] = VALIDATION
+    table = DocumentTable(ids, lengths, sources, splits, fingerprint)
+    splits[_hold_out(table, hashes, corpus, settings)] = VALIDATION
     return table
 
 

@@ -1,7 +1,7 @@
-"""Dividing a corpus into work items: small files are grouped, and large ones are dealt out in pieces.
+"""Dividing a corpus into work items: small files are grouped, and large ones are dealt out in chunks.
 
 An archive can only be read from its start. So threads of the job unpack the large files, a little ahead of the workers,
-into pieces that exist until they are done. Plain files take the same way, as that costs a hundredth of their work.
+into chunks that exist until they are done. Plain files take the same way, as that costs a hundredth of their work.
 """
 
 import dataclasses
@@ -38,24 +38,24 @@ class Task(Generic[Item]):
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Files of one source that follow each other, or a piece of one file."""
+class WorkItem:
+    """Files of one source that follow each other, or a chunk of one file."""
 
     files: list[CorpusFile]
     scratch: Path
-    piece: int | None = None
+    chunk: int | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.files[0].index}-{self.piece or 0}"
+        return f"{self.files[0].index}-{self.chunk or 0}"
 
     @property
-    def piece_path(self) -> Path:
-        return self.scratch / f"piece-{self.name}"
+    def chunk_path(self) -> Path:
+        return self.scratch / f"text-{self.name}"
 
     def sections(self) -> Iterator[tuple[CorpusFile, Section]]:
-        if self.piece is not None:
-            yield from ((self.files[0], section) for section in pickle.loads(self.piece_path.read_bytes()))
+        if self.chunk is not None:
+            yield from ((self.files[0], section) for section in pickle.loads(self.chunk_path.read_bytes()))
             return
         for file in self.files:
             yield from ((file, section) for section in _sections(file, self.scratch))
@@ -65,7 +65,7 @@ def _sections(file: CorpusFile, scratch: Path) -> Iterator[Section]:
     return cut_file(file.path, dataclasses.replace(file.options, scratch=scratch))
 
 
-class Division:
+class WorkPlanner:
     def __init__(self, corpus: Corpus, workers: int, scratch: Path) -> None:
         total = corpus.text_size()
         count = workers * max(math.ceil(total / LARGEST_ITEM / workers), 2)
@@ -83,57 +83,57 @@ class Division:
                 groups.setdefault((number, file.source, large_before), []).append(file)
                 before += file.text_size
         self._small = [
-            Task((files[0].index, 0), sum(file.size for file in files), Reading(files, scratch))
+            Task((files[0].index, 0), sum(file.size for file in files), WorkItem(files, scratch))
             for files in groups.values()
         ]
 
-    def _pieces(self, file: CorpusFile) -> Iterator[tuple[Task[Reading], list[Section]]]:
+    def _chunks(self, file: CorpusFile) -> Iterator[tuple[Task[WorkItem], list[Section]]]:
         held: list[Section] = []
         number = size = position = 0
         for section in _sections(file, self._scratch):
             if held and size + section.size // 2 > self._item_size:
                 reached = max(position, held[-1].position)
-                yield Task((file.index, number), reached - position, Reading([file], self._scratch, number)), held
+                yield Task((file.index, number), reached - position, WorkItem([file], self._scratch, number)), held
                 held, number, size, position = [], number + 1, 0, reached
             held.append(section)
             size += section.size
-        yield Task((file.index, number), file.size - position, Reading([file], self._scratch, number)), held
+        yield Task((file.index, number), file.size - position, WorkItem([file], self._scratch, number)), held
 
     def _unpack(self, file: CorpusFile, done: Container[Key], ready: queue.Queue, stop: threading.Event) -> None:
-        for task, sections in self._pieces(file):
+        for task, sections in self._chunks(file):
             if stop.is_set():
                 return
             if task.key not in done:
-                task.item.piece_path.write_bytes(pickle.dumps(sections))
+                task.item.chunk_path.write_bytes(pickle.dumps(sections))
                 while not stop.is_set():
                     with suppress(queue.Full):
                         ready.put(task, timeout=0.1)
                         break
 
-    def waves(self, done: Container[Key]) -> Iterator[list[Task[Reading]]]:
+    def waves(self, done: Container[Key]) -> Iterator[list[Task[WorkItem]]]:
         """Tasks to run together. A wave must be finished when the next is asked for."""
         most = _ITEMS_AHEAD * self._workers
-        ready: queue.Queue[Task[Reading]] = queue.Queue(most)
+        ready: queue.Queue[Task[WorkItem]] = queue.Queue(most)
         stop, wave = threading.Event(), [task for task in self._small if task.key not in done]
         pool = ThreadPoolExecutor(min(usable_cores(), self._workers, 8))
         try:
             unpacking = [pool.submit(self._unpack, file, done, ready, stop) for file in self._large]
             while True:
                 # A wave takes seconds to start, so it waits a little for more, and then for an even share each.
-                deadline, pieces = time.monotonic() + _SECONDS_TO_FILL_A_WAVE, 0
+                deadline, chunks = time.monotonic() + _SECONDS_TO_FILL_A_WAVE, 0
                 while not (ended := all(one.done() for one in unpacking) and ready.empty()):
-                    is_even = len(wave) >= self._workers and not pieces % self._workers
-                    if is_even and (pieces >= most or (time.monotonic() > deadline and ready.qsize() < self._workers)):
+                    is_even = len(wave) >= self._workers and not chunks % self._workers
+                    if is_even and (chunks >= most or (time.monotonic() > deadline and ready.qsize() < self._workers)):
                         break
                     with suppress(queue.Empty):
                         wave.append(ready.get(timeout=0.05))
-                        pieces += 1
+                        chunks += 1
                 for one in unpacking:
                     if one.done():
                         one.result()
                 yield sorted(wave, key=lambda task: task.key)
                 for task in wave:
-                    task.item.piece_path.unlink(missing_ok=True)
+                    task.item.chunk_path.unlink(missing_ok=True)
                 if ended:
                     return
                 wave = []

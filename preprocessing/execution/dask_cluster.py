@@ -102,7 +102,7 @@ def dask_cluster(settings: DaskSettings, workers: int, scratch: Path) -> Iterato
         stack.callback(_stop, processes, patience=5 if settings.slurm else 0)  # they end when the scheduler does
         stack.callback(cluster.close)
         processes += _start_workers(cluster.scheduler_address, credentials, workers, settings.slurm)
-        log.info("started %d Dask worker%s at %s", workers, "s" * (workers > 1), cluster.scheduler_address)
+        log.info("started %d Dask worker%s at %s", workers, "s" if workers > 1 else "", cluster.scheduler_address)
 
         def check_workers() -> None:
             if all(process.poll() is not None for process in processes):

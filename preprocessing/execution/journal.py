@@ -38,11 +38,10 @@ class Journal:
                 file.seek(self._read_to.get(path, 0))
                 while len(header := file.read(_HEADER.size)) == _HEADER.size:
                     length, checksum = _HEADER.unpack(header)
-                    if (
-                        not 0 < length <= os.fstat(file.fileno()).st_size
-                        or zlib.crc32(content := file.read(length)) != checksum
-                    ):
+                    is_plausible = 0 < length <= os.fstat(file.fileno()).st_size
+                    if not is_plausible or zlib.crc32(content := file.read(length)) != checksum:
                         break  # it is still being written, or its writer died
                     key, size, result = pickle.loads(content)
-                    self.size += size * (key not in self.results)
+                    if key not in self.results:
+                        self.size += size
                     self.results[key], self._read_to[path] = result, file.tell()

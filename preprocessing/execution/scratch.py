@@ -50,9 +50,10 @@ def _open(out: Path, place: str | None, identity: str, workers: int) -> Scratch:
         return Scratch(built, work, stored["workers"])
     if stored:
         log.info("starting afresh: the unfinished job in %s had other settings or files, or an older Bertforge", out)
-    earlier = Path(stored.get("work", ""))
-    for folder in (built, work, *[earlier] * (earlier.name == work.name)):
-        shutil.rmtree(folder, ignore_errors=True)
+    if (earlier := Path(stored.get("work", ""))).name == work.name:  # this job's, under another scratch
+        shutil.rmtree(earlier, ignore_errors=True)
+    shutil.rmtree(built, ignore_errors=True)
+    shutil.rmtree(work, ignore_errors=True)
     built.mkdir()
     work.parent.mkdir(parents=True, exist_ok=True)
     work.mkdir(0o700)
@@ -73,5 +74,6 @@ def resumable_scratch(out: Path, place: str | None, identity: str, workers: int)
         keep = True
         raise
     finally:
-        for folder in () if keep else (scratch.work, scratch.built):
-            shutil.rmtree(folder, ignore_errors=True)
+        if not keep:
+            shutil.rmtree(scratch.work, ignore_errors=True)
+            shutil.rmtree(scratch.built, ignore_errors=True)

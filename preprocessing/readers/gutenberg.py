@@ -15,7 +15,7 @@ _MARKS = re.compile(r"\[Illustration[^\]]{0,400}\]|(?<![^\W_])_+(?=\S)|(?<=\S)_+
 
 
 class BookFilter:
-    """Takes a file's text piece by piece. The file may be several books, joined."""
+    """Takes a file's text section by section. The file may be several books, joined."""
 
     def __init__(self) -> None:
         self._in_book = False

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bertforge.preprocessing.draws import below, draw, uniform
+from bertforge.preprocessing.hashing import below, hash64, uniform
 
 _IS_SHORT, _SHORT_LENGTH, _SPLIT = range(3)  # what a random number is drawn for
 
@@ -67,7 +67,7 @@ def cut_chunks(text: Documents, room: int, paired: bool, short_share: float, see
     rounds = [(np.zeros(0, np.int64),) * 3 + (np.zeros(0, np.uint64),)]
     document, start = np.arange(len(text.ids)), text.starts
     while len(document):
-        key = draw(seeds[document], text.ids[document], start - text.starts[document])
+        key = hash64(seeds[document], text.ids[document], start - text.starts[document])
         target = np.where(uniform(key, _IS_SHORT) < short_share, 2 + below(room - 1, key, _SHORT_LENGTH), room)
         stop = _chunk_stops(text, start, start + target, np.minimum(start + room, text.stops[document]))
         rounds.append((document, start, stop, key))

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bertforge.preprocessing.draws import below, uniform
+from bertforge.preprocessing.hashing import below, uniform
 from bertforge.preprocessing.ragged import offsets_of, ranges, to_arrow
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
 _SPAN_END_CHANCE, _LONGEST_SPAN = 0.2, 10  # in words, as in SpanBERT
-_COUNT, _SPAN, _ROUNDING, _FATE, _REPLACEMENT = range(5)  # what a random number is drawn for
+_COUNT, _SPAN, _ROUNDING, _ACTION, _REPLACEMENT = range(5)  # what a random number is drawn for
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,15 @@ def masked_columns(
     wanted = _wanted(eligible, offsets, noise, masking.rate)
     if masking.unit == "token":
         positions = _choose_tokens(eligible, lengths, wanted, noise)
-        fates = uniform(noise[positions], _FATE)
+        actions = uniform(noise[positions], _ACTION)
     else:
         starts, keys = _words(eligible, word_starts, masking.unit, noise)
         chosen, sizes = _choose_words(starts, keys, eligible, offsets, wanted)
-        positions, fates = ranges(starts[chosen], sizes), np.repeat(uniform(keys[chosen], _FATE), sizes)
+        positions, actions = ranges(starts[chosen], sizes), np.repeat(uniform(keys[chosen], _ACTION), sizes)
 
     # [MASK] never occurs downstream, so the model must learn not to trust the tokens that it does see.
-    hidden, replaced, ordinary = ids.copy(), positions[fates >= 0.9], tokenizer.ordinary_ids
-    hidden[positions[fates < 0.8]] = tokenizer.mask
+    hidden, replaced, ordinary = ids.copy(), positions[actions >= 0.9], tokenizer.ordinary_ids
+    hidden[positions[actions < 0.8]] = tokenizer.mask
     hidden[replaced] = ordinary[below(len(ordinary), noise[replaced], _REPLACEMENT)]
     counts = np.diff(np.searchsorted(positions, offsets))
     return {

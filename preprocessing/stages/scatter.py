@@ -17,7 +17,7 @@ from bertforge.files.processes import process_name
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus.counts import TokenBlock
 from bertforge.preprocessing.corpus.splits import TRAIN, VALIDATION, DocumentTable
-from bertforge.preprocessing.draws import draw, uniform
+from bertforge.preprocessing.hashing import hash64, uniform
 from bertforge.preprocessing.rows.chunks import Chunks, Documents, cut_chunks
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.stages.tokenize import read_block
@@ -33,7 +33,7 @@ class Pass:
 
     seq_len: int
     room: int  # tokens of text in a row
-    fate: int
+    split: int
     number: int
     seed: int
     first_bucket: int
@@ -41,7 +41,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class DocumentRange:
     """Documents that follow each other, and the blocks that hold them."""
 
     documents: slice
@@ -53,20 +53,20 @@ def plan_passes(table: DocumentTable, settings: PreprocessSettings) -> list[Pass
     passes: list[Pass] = []
     for seq_len in settings.seq_len:
         room = seq_len - (2 if settings.pairs == "none" else 3)
-        for fate, repeats in ((TRAIN, settings.dupe_factor), (VALIDATION, 1)):
-            buckets = math.ceil(table.tokens(fate) / BUCKET_TOKENS)
+        for split, repeats in ((TRAIN, settings.dupe_factor), (VALIDATION, 1)):
+            buckets = math.ceil(table.tokens(split) / BUCKET_TOKENS)
             for number in range(repeats if buckets else 0):
                 first_bucket = passes[-1].first_bucket + passes[-1].buckets if passes else 0
-                seed = int(draw(settings.seed, seq_len, fate, number)[0])
-                passes.append(Pass(seq_len, room, fate, number, seed, first_bucket, buckets))
+                seed = int(hash64(settings.seed, seq_len, split, number)[0])
+                passes.append(Pass(seq_len, room, split, number, seed, first_bucket, buckets))
     return passes
 
 
-def plan_stretches(
+def plan_ranges(
     blocks: list[TokenBlock], table: DocumentTable, repeats: np.ndarray, workers: int, scratch: Path
-) -> Iterator[tuple[int, Stretch]]:
+) -> Iterator[tuple[int, DocumentRange]]:
     """(bytes, stretch) for stretches of about equal work. Leaves the table in `scratch` for the workers."""
-    np.save(scratch / _TABLE, np.rec.fromarrays([table.ids, table.lengths, table.sources, table.fates]))
+    np.save(scratch / _TABLE, np.rec.fromarrays([table.ids, table.lengths, table.sources, table.splits]))
     work = ragged.offsets_of(table.lengths * np.ceil(repeats)[table.sources].astype(np.int64))
     count = workers * math.ceil(work[-1] / _MOST_ITEM_TOKENS / workers)
     count = min(count, math.ceil(work[-1] / _FEWEST_ITEM_TOKENS))
@@ -74,8 +74,8 @@ def plan_stretches(
     for start, stop in itertools.pairwise(np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1)))):
         first, last = np.searchsorted(firsts, [start, stop - 1], side="right") - 1
         held = [(block.path, block.batch) for block in blocks[first : last + 1]]
-        stretch = Stretch(slice(start, stop), held, int(table.lengths[firsts[first] : start].sum()))
-        yield 2 * int(work[stop] - work[start]), stretch
+        work_range = DocumentRange(slice(start, stop), held, int(table.lengths[firsts[first] : start].sum()))
+        yield 2 * int(work[stop] - work[start]), work_range
 
 
 def chunk_schema(dtype: np.dtype | type) -> pa.Schema:
@@ -89,7 +89,7 @@ def _pass_chunks(text: Documents, repeats: np.ndarray, one: Pass, settings: Prep
     """`repeats` is by document: how often it is in a pass, which need not be a whole number."""
     copies = np.repeat(np.arange(len(repeats)), np.ceil(repeats).astype(np.int64))
     copy_numbers = np.arange(len(copies)) - np.searchsorted(copies, copies)
-    seeds = draw(one.seed, copy_numbers)
+    seeds = hash64(one.seed, copy_numbers)
     chunks = cut_chunks(text.take(copies), one.room, settings.pairs != "none", settings.short_rows, seeds)
     documents = copies[chunks.documents]
     # A row's worth of text keeps its phase from pass to pass, so what one pass leaves out is in the next.
@@ -100,22 +100,22 @@ def _pass_chunks(text: Documents, repeats: np.ndarray, one: Pass, settings: Prep
 
 
 def scatter(
-    stretch: Stretch, passes: list[Pass], repeats: np.ndarray, settings: PreprocessSettings, scratch: Path
+    work_range: DocumentRange, passes: list[Pass], repeats: np.ndarray, settings: PreprocessSettings, scratch: Path
 ) -> tuple[Path, np.ndarray]:
     """Writes one record batch per bucket, end to end. Returns the file, and the offsets at which they lie in it."""
-    table = np.load(scratch / _TABLE, mmap_mode="r")[stretch.documents]
-    ids, lengths, sources, fates = (np.array(table[name]) for name in table.dtype.names)
-    tokens, sentence_lengths = map(np.concatenate, zip(*itertools.starmap(read_block, stretch.blocks), strict=True))
-    bounds, sentence_bounds = ragged.offsets_of(lengths) + stretch.tokens_before, ragged.offsets_of(sentence_lengths)
+    table = np.load(scratch / _TABLE, mmap_mode="r")[work_range.documents]
+    ids, lengths, sources, splits = (np.array(table[name]) for name in table.dtype.names)
+    tokens, sentence_lengths = map(np.concatenate, zip(*itertools.starmap(read_block, work_range.blocks), strict=True))
+    bounds, sentence_bounds = ragged.offsets_of(lengths) + work_range.tokens_before, ragged.offsets_of(sentence_lengths)
     is_word_bound = np.append(tokens & 1 == 0, True)
     is_word_bound[sentence_bounds] = True
     everything = Documents(ids, bounds[:-1], bounds[1:], sentence_bounds, np.flatnonzero(is_word_bound))
 
-    path, schema, offsets = scratch / f"chunks-{stretch.documents.start}", chunk_schema(tokens.dtype), [0]
+    path, schema, offsets = scratch / f"chunks-{work_range.documents.start}", chunk_schema(tokens.dtype), [0]
     with new_file(path, process_name()) as temporary, temporary.open("wb") as file:
         for one in passes:
-            own = np.flatnonzero(fates == one.fate)
-            own_repeats = repeats[sources[own]] if one.fate == TRAIN else np.ones(len(own))
+            own = np.flatnonzero(splits == one.split)
+            own_repeats = repeats[sources[own]] if one.split == TRAIN else np.ones(len(own))
             chunks = _pass_chunks(everything.take(own), own_repeats, one, settings)
             bucket_of = (chunks.keys % np.uint64(one.buckets)).astype(np.int64)
             order = np.argsort(bucket_of, kind="stable")

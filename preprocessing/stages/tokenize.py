@@ -13,7 +13,7 @@ from bertforge.files.processes import process_name
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus import languages
 from bertforge.preprocessing.corpus.counts import TokenBlock, Tokenized
-from bertforge.preprocessing.corpus.work_items import Reading
+from bertforge.preprocessing.corpus.work_items import WorkItem
 from bertforge.preprocessing.readers.documents import Document
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
 
@@ -38,10 +38,10 @@ class _Text:
     sentence_counts: list[int]
 
 
-def _blocks(reading: Reading, result: Tokenized) -> Iterator[list[_Text]]:
+def _blocks(item: WorkItem, result: Tokenized) -> Iterator[list[_Text]]:
     block: list[_Text] = []
     size = 0
-    for file, documents in result.tally.read(reading):
+    for file, documents in result.read_counts.read(item):
         language = languages.detect_language(documents) if file.options.language == "auto" else file.options.language
         split = [languages.split_sentences(document, language) for document in documents]
         sentences = pa.array([sentence for document in split for sentence in document], pa.large_string())
@@ -79,7 +79,7 @@ def _tokenize_block(
     sentence_counts = np.diff(ragged.offsets_of(sentence_lengths > 0)[first_sentences])
     result.sentences += int(sentence_counts.sum())
     result.one_sentence_documents += int(np.count_nonzero(sentence_counts == 1))
-    result.tally.dropped["documents with no token"] += len(sentence_counts) - len(filled)
+    result.read_counts.dropped["documents with no token"] += len(sentence_counts) - len(filled)
     result.counts += np.bincount(ids, minlength=len(tokenizer))
     documents = [document for text in block for document in text.documents]
     for index in filled[hashes < sampled * 2.0**64]:  # by content, so that workers do not matter
@@ -88,13 +88,13 @@ def _tokenize_block(
     return ragged.to_arrow(_marked(ids, sentence_bounds, block, tokenizer), sentence_lengths[sentence_lengths > 0])
 
 
-def tokenize(reading: Reading, tokenizer: Tokenizer, sampled: float) -> Tokenized:
+def tokenize(item: WorkItem, tokenizer: Tokenizer, sampled: float) -> Tokenized:
     """`sampled` is the share of the documents whose lines are counted."""
-    result = Tokenized(reading.files[0].source, np.zeros(len(tokenizer), np.int64))
-    path = reading.scratch / f"tokens-{reading.name}.arrow"
+    result = Tokenized(item.files[0].source, np.zeros(len(tokenizer), np.int64))
+    path = item.scratch / f"tokens-{item.name}.arrow"
     schema = pa.schema({"sentences": pa.list_(pa.from_numpy_dtype(marked_dtype(tokenizer)))})
     with new_file(path, process_name()) as temporary, pa.ipc.new_file(str(temporary), schema) as writer:
-        for block in _blocks(reading, result):
+        for block in _blocks(item, result):
             writer.write_batch(
                 pa.record_batch([_tokenize_block(block, tokenizer, result, path, sampled)], schema=schema)
             )

@@ -12,8 +12,8 @@ from tokenizers import pre_tokenizers
 
 from bertforge.files.outputs import new_file
 from bertforge.files.processes import process_name
-from bertforge.preprocessing.corpus.counts import Tally
-from bertforge.preprocessing.corpus.work_items import Reading
+from bertforge.preprocessing.corpus.counts import ReadCounts
+from bertforge.preprocessing.corpus.work_items import WorkItem
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer, Words
 
 MOST_WORDS = 1_000_000  # distinct ones that a trainer is given: they set its memory
@@ -40,10 +40,10 @@ def _count(paragraphs: list[str], tokenizer: Tokenizer, counts: Counter[str]) ->
     paragraphs.clear()
 
 
-def count_words(reading: Reading, tokenizer: Tokenizer, shares: Sequence[float]) -> tuple[Path, int, Tally]:
+def count_words(item: WorkItem, tokenizer: Tokenizer, shares: Sequence[float]) -> tuple[Path, int, ReadCounts]:
     """Writes the counts in `shares[source]` of the documents, with a word always in the same record batch."""
-    tally, counts, held, size = Tally(), Counter[str](), [], 0
-    for file, documents in tally.read(reading):
+    read_counts, counts, held, size = ReadCounts(), Counter[str](), [], 0
+    for file, documents in read_counts.read(item):
         for document in documents:
             # By content, so that workers do not matter.
             if zlib.crc32(text := "\n".join(document).encode()) < shares[file.source] * 2**32:
@@ -54,13 +54,13 @@ def count_words(reading: Reading, tokenizer: Tokenizer, shares: Sequence[float])
             size = 0
     _count(held, tokenizer, counts)
 
-    words, path = pa.array(list(counts), pa.string()), reading.scratch / f"words-{reading.name}.arrow"
+    words, path = pa.array(list(counts), pa.string()), item.scratch / f"words-{item.name}.arrow"
     batch = pa.record_batch({"word": words, "count": np.fromiter(counts.values(), np.int64)})
     partition_of = np.array([zlib.crc32(word.encode()) % _PARTITIONS for word in counts], np.int64)
     with new_file(path, process_name()) as temporary, pa.ipc.new_file(str(temporary), batch.schema) as writer:
         for partition in range(_PARTITIONS):
             writer.write_batch(batch.filter(partition_of == partition))
-    return path, reading.files[0].source, tally
+    return path, item.files[0].source, read_counts
 
 
 def commonest_words(files: Sequence[tuple[Path, float]]) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """A tokenizer: running it in bulk, and saving it.
 
-WordPiece, BPE and Unigram all take BERT's normalization and its words. WordPiece marks the pieces that continue a word,
+WordPiece, BPE and Unigram all take BERT's normalization and its words. WordPiece marks the tokens that continue a word,
 and the other two, as SentencePiece does, those that start one.
 """
 
@@ -37,13 +37,13 @@ def assemble(model: Any, lowercase: bool, strip_accents: bool | None = None) -> 
 
 def pre_tokenizer_for(model: Any) -> Any:
     words = pre_tokenizers.BertPreTokenizer()
-    return (
-        words if isinstance(model, models.WordPiece) else pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace()])
-    )
+    if isinstance(model, models.WordPiece):
+        return words
+    return pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace()])
 
 
-def wordpiece(pieces: Sequence[str]) -> models.WordPiece:
-    return models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token=SPECIAL_TOKENS["unk"])
+def wordpiece(tokens: Sequence[str]) -> models.WordPiece:
+    return models.WordPiece({token: index for index, token in enumerate(tokens)}, unk_token=SPECIAL_TOKENS["unk"])
 
 
 class Words:
@@ -85,13 +85,13 @@ class Tokenizer:
         return Tokenizer, (self.backend,)  # the backend's own pickle forgets `encode_special_tokens`
 
     @cached_property
-    def pieces(self) -> list[str]:
-        by_id = {index: piece for piece, index in self.backend.get_vocab().items()}
-        # A vocab.txt that repeats a line leaves an id with no piece.
+    def tokens(self) -> list[str]:
+        by_id = {index: token for token, index in self.backend.get_vocab().items()}
+        # A vocab.txt that repeats a line leaves an id with no token.
         return [by_id.get(index, f"[unused{index:09}]") for index in range(max(by_id) + 1)]
 
     def __len__(self) -> int:
-        return len(self.pieces)
+        return len(self.tokens)
 
     @cached_property
     def normalization(self) -> dict[str, bool]:
@@ -106,7 +106,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give the same ids, whichever files they came from."""
-        parts: list[Any] = [self.pieces, self.normalization]
+        parts: list[Any] = [self.tokens, self.normalization]
         if not self.is_wordpiece:
             parts.append(json.loads(self.backend.to_str(), parse_float=lambda text: round(float(text), 5))["model"])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
@@ -114,7 +114,7 @@ class Tokenizer:
     @cached_property
     def is_ordinary(self) -> np.ndarray:
         """By id: false for special and unused tokens."""
-        ordinary = np.array([not _UNUSED.fullmatch(piece) for piece in self.pieces])
+        ordinary = np.array([not _UNUSED.fullmatch(token) for token in self.tokens])
         ordinary[[index for index, token in self.backend.get_added_tokens_decoder().items() if token.special]] = False
         return ordinary
 
@@ -124,16 +124,16 @@ class Tokenizer:
 
     @cached_property
     def starts_word(self) -> np.ndarray:
-        """By id: false for the pieces that continue a word."""
+        """By id: false for the tokens that continue a word."""
         if self.is_wordpiece:
-            return np.array([not piece.startswith(CONTINUATION) for piece in self.pieces])
-        return np.array([piece.startswith(WORD_START) for piece in self.pieces]) | ~self.is_ordinary
+            return np.array([not token.startswith(CONTINUATION) for token in self.tokens])
+        return np.array([token.startswith(WORD_START) for token in self.tokens]) | ~self.is_ordinary
 
     @cached_property
     def han_characters(self) -> np.ndarray:
-        """By id: the code point of a piece that is one Han character, else 0."""
+        """By id: the code point of a token that is one Han character, else 0."""
         han = re.compile(f"{WORD_START}?[{_HAN}]")
-        return np.array([ord(piece[-1]) if han.fullmatch(piece) else 0 for piece in self.pieces], np.uint32)
+        return np.array([ord(token[-1]) if han.fullmatch(token) else 0 for token in self.tokens], np.uint32)
 
     @property
     def dtype(self) -> type[np.unsignedinteger]:
@@ -141,7 +141,7 @@ class Tokenizer:
 
     def spaced(self, words: pa.Array) -> pa.Array:
         """Does cheaply a part of what the tokenizer would do, so that "Word," and "word." share their "word"."""
-        apart = "!-/:-@\\[-`{-~" + _HAN * self.normalization["tokenize_chinese_chars"]
+        apart = "!-/:-@\\[-`{-~" + (_HAN if self.normalization["tokenize_chinese_chars"] else "")
         words = pc.ascii_lower(words) if self.normalization["do_lower_case"] else words
         return pc.replace_substring_regex(words, f"[{apart}]", r" \0 ")
 
@@ -156,9 +156,8 @@ class Tokenizer:
         """A call costs more than a word, so plain words go in long lines, whose ids show where each word starts."""
         is_plain = pc.ascii_is_alnum(words).to_numpy(zero_copy_only=False)
         plain = words.filter(is_plain).to_pylist()
-        ids, _ = self._encode_each(
-            pa.array([" ".join(plain[at : at + 256]) for at in range(0, len(plain), 256)], words.type)
-        )
+        lines = [" ".join(plain[at : at + 256]) for at in range(0, len(plain), 256)]
+        ids, _ = self._encode_each(pa.array(lines, words.type))
         starts = np.flatnonzero(self.starts_word[ids])
         if len(starts) != len(plain):  # an unknown letter within a word, under BPE or Unigram
             return self._encode_each(words)
@@ -170,7 +169,7 @@ class Tokenizer:
     def encode(self, texts: Sequence[str] | pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """All the texts' ids end to end, with no [CLS] or [SEP], and each text's length.
 
-        No piece spans a space or a punctuation mark, so each distinct word is tokenized only once.
+        No token spans a space or a punctuation mark, so each distinct word is tokenized only once.
         """
         array = texts if isinstance(texts, pa.Array) else pa.array(texts, pa.large_string())
         if not all(token.special for token in self.backend.get_added_tokens_decoder().values()):
@@ -186,19 +185,19 @@ class Tokenizer:
                 yield Placed(np.array(one.ids, self.dtype), spans, np.array(one.word_ids, np.int32))
 
     def decode(self, ids: Sequence[int]) -> str:
-        spelt = ((self.pieces[index], self.starts_word[index]) for index in ids)
+        spelt = ((self.tokens[index], self.starts_word[index]) for index in ids)
         if self.is_wordpiece:
-            return "".join(
-                f" {piece}" if starts else piece.removeprefix(CONTINUATION) for piece, starts in spelt
-            ).strip()
-        return "".join(" " * int(starts) + piece.removeprefix(WORD_START) for piece, starts in spelt).strip()
+            parts = (f" {token}" if starts else token.removeprefix(CONTINUATION) for token, starts in spelt)
+        else:
+            parts = ((" " if starts else "") + token.removeprefix(WORD_START) for token, starts in spelt)
+        return "".join(parts).strip()
 
     def save(self, folder: Path, longest: int | None = None) -> None:
         """Writes the files that `transformers.AutoTokenizer` reads."""
         folder.mkdir(parents=True, exist_ok=True)
         config: dict[str, Any] = {"tokenizer_class": "BertTokenizer", **self.normalization}
         if self.is_wordpiece:
-            write_text(folder / "vocab.txt", "".join(f"{piece}\n" for piece in self.pieces))
+            write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
         else:
             inputs = ["input_ids", "token_type_ids", "attention_mask"]
             config |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}

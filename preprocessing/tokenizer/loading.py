@@ -20,7 +20,7 @@ from bertforge.preprocessing.tokenizer.encoding import (
     wordpiece,
 )
 
-_FEWEST_CAPITALS = 0.05  # of a cased vocabulary's pieces with letters
+_FEWEST_CAPITALS = 0.05  # of a cased vocabulary's tokens with letters
 
 
 def _from_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
@@ -39,22 +39,22 @@ def _from_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _is_uncased(pieces: Sequence[str], path: Path) -> bool:
-    cased = [piece for piece in pieces if piece.lower() != piece.upper() and not re.fullmatch(r"\[.+\]|<.+>", piece)]
-    capitalized = [piece for piece in cased if piece != piece.lower()]
+def _is_uncased(tokens: Sequence[str], path: Path) -> bool:
+    cased = [token for token in tokens if token.lower() != token.upper() and not re.fullmatch(r"\[.+\]|<.+>", token)]
+    capitalized = [token for token in cased if token != token.lower()]
     if 0 < len(capitalized) < _FEWEST_CAPITALS * len(cased):
         raise UserError(
-            f"{path}: its casing is unclear, as only {len(capitalized)} of its pieces have capitals (such as "
+            f"{path}: its casing is unclear, as only {len(capitalized)} of its tokens have capitals (such as "
             f'"{capitalized[0]}"). Put a tokenizer_config.json beside it with {{"do_lower_case": true}} or false.'
         )
     return not capitalized
 
 
 def _from_vocab_txt(path: Path, added_tokens: Path | None, lowercase: bool | None) -> tokenizers.Tokenizer:
-    pieces = [line.rstrip(" \t") for line in read_lines(path)]
-    while pieces and not pieces[-1]:
-        pieces.pop()
-    backend = assemble(wordpiece(pieces), _is_uncased(pieces, path) if lowercase is None else lowercase)
+    tokens = [line.rstrip(" \t") for line in read_lines(path)]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    backend = assemble(wordpiece(tokens), _is_uncased(tokens, path) if lowercase is None else lowercase)
     if added_tokens:
         ids = read_json(added_tokens)
         backend.add_tokens(sorted(ids, key=ids.__getitem__))

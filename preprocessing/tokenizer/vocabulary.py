@@ -64,7 +64,7 @@ def _train(model: models.Model, trainer: trainers.Trainer, texts: Iterator[str])
 def _wordpiece(words: Mapping[str, int], size: int) -> models.Model:
     alphabet = _alphabet(words, size)
     # The trainer numbers the "##" characters in hash order, and breaks ties by number. Giving them up front, as if they
-    # were special, makes it repeatable; the vocabulary is then rebuilt with them as ordinary pieces.
+    # were special, makes it repeatable; the vocabulary is then rebuilt with them as ordinary tokens.
     continuations = [CONTINUATION + character for character in sorted(alphabet) if alphabet[character]]
     trainer = trainers.WordPieceTrainer(
         vocab_size=size,
@@ -92,7 +92,7 @@ def _bpe(words: Mapping[str, int], size: int) -> models.Model:
 
 
 def _unigram(words: Mapping[str, int], size: int) -> models.Model:
-    """By SentencePiece itself: the Unigram trainer of `tokenizers` gives other pieces on every run."""
+    """By SentencePiece itself: the Unigram trainer of `tokenizers` gives other tokens on every run."""
     import sentencepiece
 
     alphabet, stored = _alphabet(words, size), io.BytesIO()
@@ -122,7 +122,7 @@ def train(words: Mapping[str, int], settings: VocabSettings) -> Tokenizer:
 
 
 def worst_spelt(words: Mapping[str, int], base: Tokenizer, count: int) -> list[str]:
-    """The words that would save the most tokens, or stop being unknown, as pieces of their own."""
+    """The words that would save the most tokens, or stop being unknown, as tokens of their own."""
     candidates = [word for word, seen in words.items() if seen > 1 and word.isalnum() and not word.isdigit()]
     ids, lengths = base.encode(candidates)
     is_unknown = ids[lengths.cumsum() - 1] == base.unk
@@ -131,10 +131,10 @@ def worst_spelt(words: Mapping[str, int], base: Tokenizer, count: int) -> list[s
 
 
 def extend(base: Tokenizer, words: Sequence[str]) -> Tokenizer:
-    """Appends pieces, so every old id keeps its meaning. Added tokens would also match inside other words."""
-    known = set(base.pieces)
+    """Appends tokens, so every old id keeps its meaning. Added tokens would also match inside other words."""
+    known = set(base.tokens)
     if not (new := [word for word in dict.fromkeys(words) if word not in known]):
-        raise UserError("the vocabulary already has a piece for every one of these words. Use it as it is.")
-    backend = assemble(wordpiece([*base.pieces, *new]), lowercase=False)
+        raise UserError("the vocabulary already has a token for every one of these words. Use it as it is.")
+    backend = assemble(wordpiece([*base.tokens, *new]), lowercase=False)
     backend.normalizer = base.backend.normalizer
     return Tokenizer(backend)

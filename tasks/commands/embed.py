@@ -14,7 +14,7 @@ from bertforge.tasks.data import columns
 from bertforge.tasks.data.examples import sample_of
 from bertforge.tasks.features import FEATURES, Featurizer
 from bertforge.tasks.settings import EmbedSettings
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def run(settings: EmbedSettings) -> None:
     target = outputs.unused_file(settings.out, "vectors.parquet", (".parquet", ".npy")) if settings.out else None
     if next(_texts(settings), None) is None:
         raise UserError(f"input={settings.input} is empty. Give one text a line.")
-    trained = Trained.open(settings.init)
+    trained = TrainedModel.open(settings.init)
     featurize, model = Featurizer(trained, settings), trained.load(FEATURES, settings)
     texts = vectors = windowed = 0
     with vector_writer(target, featurize.width, settings.unit) as write, progress_bar(unit="text", delay=5) as bar:

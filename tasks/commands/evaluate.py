@@ -10,14 +10,14 @@ from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.kinds.glue import GLUE
 from bertforge.tasks.scoring import Predictor, score_table
 from bertforge.tasks.settings import EvaluateSettings
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 SCORES = "scores.json"
 
 
 def _evaluate(settings: EvaluateSettings) -> Scores:
     data = catalogue.existing("dev", settings.dev) if settings.dev else catalogue.existing("data", settings.data)
-    predictor = Predictor(Trained.open(settings.init), settings, settings)
+    predictor = Predictor(TrainedModel.open(settings.init), settings, settings)
     path = catalogue.split_file(data, predictor.task.name, ("dev", "test"))
     scores = predictor.evaluate(predictor.task.read(path, labelled=True))
     if data.is_dir() and (other := catalogue.find_split(path.parent, "dev", mismatched=True)):

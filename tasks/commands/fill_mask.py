@@ -14,7 +14,7 @@ from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS
 from bertforge.tasks.data.rows import device_of
 from bertforge.tasks.settings import FillMaskSettings, InferenceSettings
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 MASK = SPECIAL_TOKENS["mask"]
 
@@ -32,7 +32,7 @@ def _texts(settings: FillMaskSettings) -> dict[str, str]:
 
 
 class MaskFiller:
-    def __init__(self, trained: Trained, machine: InferenceSettings) -> None:
+    def __init__(self, trained: TrainedModel, machine: InferenceSettings) -> None:
         if any(name.startswith("cls.predictions") for name in trained.lacking(Head())):
             raise UserError(f"{trained.source} has no masked-LM head. Use a pretrained model, not a fine-tuned one.")
         self._tokenizer, self._model = trained.tokenizer, trained.load(Head(), machine)
@@ -42,9 +42,8 @@ class MaskFiller:
             raise UserError(f"{place}: there is no {MASK}. Write it, in capitals, where a token is to be filled in.")
         tokenizer, longest = self._tokenizer, self._model.config.max_positions
         ids, lengths = tokenizer.encode(text.split(MASK))
-        row = np.insert(
-            ids, offsets_of(lengths), [tokenizer.cls, *[tokenizer.mask] * (len(lengths) - 1), tokenizer.sep]
-        )
+        masks = [tokenizer.mask] * (len(lengths) - 1)
+        row = np.insert(ids, offsets_of(lengths), [tokenizer.cls, *masks, tokenizer.sep])
         if len(row) > longest:
             raise UserError(
                 f"{place}: {len(row)} tokens, but the model has only {longest} positions. Shorten the text."
@@ -53,19 +52,19 @@ class MaskFiller:
 
     @torch.no_grad()
     def fill(self, row: np.ndarray, top: int) -> list[list[tuple[str, float]]]:
-        """For each mask, the likeliest (piece, probability), with the other masks still in place."""
-        pieces, device, length = self._tokenizer.pieces, device_of(self._model), np.array([len(row)])
+        """For each mask, the likeliest (token, probability), with the other masks still in place."""
+        tokens, device, length = self._tokenizer.tokens, device_of(self._model), np.array([len(row)])
         masked = to_device(np.flatnonzero(row == self._tokenizer.mask), device)
         logits, _ = self._model(Batch.of(row, length, length, device), masked)
-        best = logits.float().softmax(-1)[:, : len(pieces)].topk(min(top, len(pieces)))
+        best = logits.float().softmax(-1)[:, : len(tokens)].topk(min(top, len(tokens)))
         ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        return [[(pieces[index], chance) for index, chance in zip(*own, strict=True)] for own in ranked]
+        return [[(tokens[index], chance) for index, chance in zip(*own, strict=True)] for own in ranked]
 
 
 def run(settings: FillMaskSettings) -> None:
-    texts, filler = _texts(settings), MaskFiller(Trained.open(settings.init), settings)
+    texts, filler = _texts(settings), MaskFiller(TrainedModel.open(settings.init), settings)
     rows = [filler.encode(place, text) for place, text in texts.items()]
     for text, row in zip(texts.values(), rows, strict=True):
         print(text)
         for candidates in filler.fill(row, settings.top):
-            print("  " + "  ".join(f"{piece} {chance:.4f}" for piece, chance in candidates))
+            print("  " + "  ".join(f"{token} {chance:.4f}" for token, chance in candidates))

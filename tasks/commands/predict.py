@@ -8,7 +8,7 @@ from bertforge.files.tables import WRITTEN_SUFFIXES, write_table
 from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.scoring import Predictor
 from bertforge.tasks.settings import PredictSettings
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +17,8 @@ def run(settings: PredictSettings) -> None:
     if settings.task == "glue":
         raise UserError("predict takes one task. Name it, such as task=rte, and its model, such as init=RUN/rte.")
     target = outputs.unused_file(settings.out, "predictions.csv", WRITTEN_SUFFIXES)
-    given, predictor = (
-        catalogue.existing("data", settings.data),
-        Predictor(Trained.open(settings.init), settings, settings),
-    )
+    given = catalogue.existing("data", settings.data)
+    predictor = Predictor(TrainedModel.open(settings.init), settings, settings)
     task = predictor.task
     data = task.read(catalogue.split_file(given, task.name, ("test", "dev")), labelled=False)
     predictions, _ = predictor.predict(data)

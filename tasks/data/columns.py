@@ -49,8 +49,8 @@ def find_texts(
         told = {"text_column": text, "pair_column": pair}
         return tuple(told_column(setting, wanted, sample, path) for setting, wanted in told.items() if wanted)
     names, sizes = names_in(sample), records.prose_sizes(sample)
-    for known in PAIRS if pairs else ():
-        if all(found := tuple(find_name(names, name) or "" for name in known)):
+    for known in PAIRS:
+        if pairs and all(found := tuple(find_name(names, name) or "" for name in known)):
             return found
     if len(names) == 1 or (name := first_known(sample, records.TEXT_NAMES)):
         return (names[0] if len(names) == 1 else str(name),)
@@ -93,7 +93,8 @@ def cell(fields: dict[str, Any], name: str) -> Any:
 
 def text_cell(fields: dict[str, Any], name: str) -> str:
     value = cell(fields, name)
-    if (text := records.as_text("" if value is None else str(value) if type(value) in (int, float) else value)) is None:
+    value = str(value) if type(value) in (int, float) else value
+    if (text := records.as_text("" if value is None else value)) is None:
         raise ValueError(f'"{name}" is not text. Mend the row, or set text_column.')
     return text
 

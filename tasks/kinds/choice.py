@@ -40,9 +40,8 @@ class ChoiceTask:
     def _columns(self, sample: columns.Sample, path: Path) -> tuple[str, list[str], str | None]:
         """(prompt, endings, the label if its place tells it)"""
         names, told = columns.names_in(sample), self._settings.text_column
-        prompt = (
-            columns.told_column("text_column", told, sample, path) if told else columns.first_known(sample, _PROMPTS)
-        )
+        named = columns.told_column("text_column", told, sample, path) if told else None
+        prompt = named or columns.first_known(sample, _PROMPTS)
         endings = [name for name in names if _ENDING.fullmatch(plain_name(name))]
         endings = sorted(endings, key=lambda name: (len(name), name)) or [columns.first_known(sample, _LISTS) or ""]
         if prompt and all(endings):

@@ -50,13 +50,12 @@ def _tag_column(told: str | None, is_conllu: bool, width: int, path: Path) -> in
         raise UserError(f"{path}: its lines have a word and no tag. For such a file, use `bertforge predict`.")
     if told is None:
         return _CONLLU_COLUMNS["upos"] if is_conllu else width
-    if (
-        column := int(told) * (1 < int(told) <= width)
-        if told.isdecimal()
-        else is_conllu * _CONLLU_COLUMNS.get(told.lower(), 0)
-    ):
-        return column
-    raise UserError(f"{path}: label_column={told} is not known. Give 2 to {width}{', upos or xpos' * is_conllu}.")
+    if told.isdecimal() and 1 < int(told) <= width:
+        return int(told)
+    if is_conllu and told.lower() in _CONLLU_COLUMNS:
+        return _CONLLU_COLUMNS[told.lower()]
+    names = ", upos or xpos" if is_conllu else ""
+    raise UserError(f"{path}: label_column={told} is not known. Give 2 to {width}{names}.")
 
 
 def read_conll(path: Path, encoding: str, label_column: str | None, labelled: bool) -> Dataset:

@@ -85,14 +85,10 @@ class SentenceTask:
         data = collect(table, records, to_examples, settings.skip_bad or self.name == "qqp")
         if not settings.skip_bad and len(data.skipped) > len(data) / 1000:
             collect(table, open_table(path, settings.encoding, columns.EXPECTED, True).records, to_examples, False)
-        if (
-            label
-            and self._is_regression
-            and re.fullmatch(r"(?i)\W*(grand )?(total|sum|average|mean)\W*", data.examples[-1].texts[0])
-        ):
-            raise data.error(
-                data.examples[-1].number, "the last row is a spreadsheet's total, not an example. Remove it."
-            )
+        last = data.examples[-1]
+        is_total = re.fullmatch(r"(?i)\W*(grand )?(total|sum|average|mean)\W*", last.texts[0])
+        if label and self._is_regression and is_total:
+            raise data.error(last.number, "the last row is a spreadsheet's total, not an example. Remove it.")
         data.text_columns, data.label_column = texts, label
         return data
 
@@ -129,7 +125,8 @@ class SentenceTask:
         indexes = {label.casefold(): index for index, label in enumerate(head.labels)}
         is_unnamed = all(label == f"LABEL_{index}" for index, label in enumerate(head.labels))
         if not self._glue:
-            return indexes | {str(index): index for index in range(len(head.labels) * is_unnamed)}
+            numbers = {str(index): index for index in range(len(head.labels))}
+            return indexes | numbers if is_unnamed else indexes
         for number, name in enumerate(self._glue.labels):
             if (index := number if is_unnamed else indexes.get(name, indexes.get(str(number)))) is not None:
                 indexes |= {name: index, str(number): index}
@@ -154,9 +151,8 @@ class SentenceTask:
         if self._glue and head.labels[:1] == ("LABEL_0",):
             log.warning("init does not name its labels, so they are taken to be %s", listed(self._glue.labels))
         if len(head.text_columns) not in (0, len(texts)):
-            wanted = (
-                "pairs of texts. Set text_column and pair_column" if len(texts) == 1 else "one text. Set text_column"
-            )
+            pairs, single = "pairs of texts. Set text_column and pair_column", "one text. Set text_column"
+            wanted = pairs if len(texts) == 1 else single
             raise UserError(f"{data.name}: the model was trained on {wanted}.")
         if not head.windows:
             rows = truncated_rows(texts[0], texts[1] if len(texts) > 1 else None, tokenizer, head.max_len)
@@ -180,10 +176,10 @@ class SentenceTask:
 
     def trivial(self, data: Dataset, head: Head) -> list[Any]:
         targets = self._targets(data, head)
-        usual = (
-            [targets.mean()] if self._is_regression else np.arange(len(head.labels)) == np.bincount(targets).argmax()
-        )
-        return [np.asarray(usual, np.float64)] * len(data)
+        if self._is_regression:
+            return [np.array([targets.mean()], np.float64)] * len(data)
+        is_commonest = np.arange(len(head.labels)) == np.bincount(targets).argmax()
+        return [is_commonest.astype(np.float64)] * len(data)
 
     def score(self, data: Dataset, predictions: Sequence[Any], head: Head) -> Scores:
         gold, outputs = self._targets(data, head), np.stack(predictions)

@@ -71,10 +71,9 @@ class SpanTask:
             answers = np.full((len(data), 2), -1)
             for at, (example, spans) in enumerate(zip(data.examples, rows.details[1], strict=True)):
                 for start, text in example.target[:1]:
-                    answers[at] = (
-                        np.searchsorted(spans[:, 1], start, "right"),
-                        np.searchsorted(spans[:, 0], start + len(text)) - 1,
-                    )
+                    first_token = np.searchsorted(spans[:, 1], start, "right")
+                    last_token = np.searchsorted(spans[:, 0], start + len(text)) - 1
+                    answers[at] = first_token, last_token
             own = answers[windows.texts] - windows.starts[:, None]
             is_inside = (own[:, 0] >= 0) & (own[:, 0] <= own[:, 1]) & (own[:, 1] < windows.lengths)
             rows.targets = np.where(is_inside[:, None], own + rows.b_starts[:, None], 0)  # else it points at [CLS]
@@ -93,10 +92,8 @@ class SpanTask:
                     score, first, last = _best_span(window[b_start:-1])
                     if score > best[0]:
                         start, end = spans[at][windows.starts[row] + first, 0], spans[at][windows.starts[row] + last, 1]
-                        best = (
-                            score,
-                            Answer(int(start), int(end), chances[0, b_start + first] * chances[1, b_start + last]),
-                        )
+                        chance = chances[0, b_start + first] * chances[1, b_start + last]
+                        best = score, Answer(int(start), int(end), chance)
             answers.append(none[1] if may_abstain and none[0] > best[0] else best[1])
         return answers
 

@@ -1,4 +1,4 @@
-"""A tag for each word, read off its first piece: named entities, or plain tags such as parts of speech."""
+"""A tag for each word, read off its first token: named entities, or plain tags such as parts of speech."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -78,11 +78,10 @@ class TaggingTask:
         return [conll.as_iob2(example.target) for example in data.examples]
 
     def encode(self, data: Dataset, head: Head, tokenizer: Tokenizer) -> Rows:
-        ids, pieces = tokenizer.encode([word for example in data.examples for word in example.texts])
-        ids = np.insert(
-            ids, offsets_of(pieces)[:-1][pieces == 0], tokenizer.unk
-        )  # every word needs a place for its tag
-        word_starts = offsets_of(np.maximum(pieces, 1))
+        ids, word_lengths = tokenizer.encode([word for example in data.examples for word in example.texts])
+        # A word that gives no token still needs a place for its tag.
+        ids = np.insert(ids, offsets_of(word_lengths)[:-1][word_lengths == 0], tokenizer.unk)
+        word_starts = offsets_of(np.maximum(word_lengths, 1))
         bounds = word_starts[offsets_of(np.array([len(example.texts) for example in data.examples]))]
         windows = Windows.over(np.diff(bounds), head.max_len - 2, self._settings.stride)
         rows = Rows.of(ids, windows.segments(bounds), None, tokenizer)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bertforge.kernels.dropout.torch_op import DropoutDraw, dropout, feature_mask, philox, score_mask
+from bertforge.kernels.dropout.torch_op import DropoutRng, dropout, feature_mask, philox, score_mask
 
 
 def assert_independent(first, second):
@@ -17,23 +17,21 @@ def test_philox_gives_the_published_known_answer():
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
-@pytest.mark.parametrize(
-    "make", [lambda draw: score_mask(draw, 8, 77, 384), lambda draw: feature_mask(draw, 1024, 1024)]
-)
+@pytest.mark.parametrize("make", [lambda rng: score_mask(rng, 8, 77, 384), lambda rng: feature_mask(rng, 1024, 1024)])
 def test_a_mask_has_its_rate_and_no_pattern_along_any_axis(make, rate):
     torch.manual_seed(0)
-    mask = make(DropoutDraw.new(rate))
+    mask = make(DropoutRng.new(rate))
     assert 1 - mask.double().mean().item() == pytest.approx(rate, abs=0.0015)
     for axis in range(mask.ndim):
         for shift in (1, 2, 3, 4, 8, 16, 32, 64):
             if (rest := mask.shape[axis] - shift) > 0:
                 assert_independent(mask.narrow(axis, 0, rest), mask.narrow(axis, shift, rest))
-    assert_independent(mask, make(DropoutDraw.new(rate)))
+    assert_independent(mask, make(DropoutRng.new(rate)))
 
 
 def test_two_sequences_of_a_batch_have_independent_masks():
-    draw = DropoutDraw(2**40 + 1, 6554)
-    assert_independent(score_mask(draw, 8, 0, 128), score_mask(draw, 8, 128, 128))
+    rng = DropoutRng(2**40 + 1, 6554)
+    assert_independent(score_mask(rng, 8, 0, 128), score_mask(rng, 8, 128, 128))
 
 
 def test_host_dropout_keeps_the_mean_in_every_lane_and_masks_its_gradient():

@@ -6,10 +6,10 @@ from bertforge.kernels.layer_norm.torch_op import reference_layer_norm
 from support.numerics import LENGTHS, TOLERANCES, relative_error
 
 
-def check(rows, hidden, rate, dtype, device, optional=("bias", "residual")):
+def check(rows, hidden, rate, dtype, device, optional=("input_bias", "residual")):
     torch.manual_seed(rows + hidden)
-    shapes = {"x": (rows, hidden), "residual": (rows, hidden), "scale": hidden, "shift": hidden, "bias": hidden}
-    names = ("x", "scale", "shift", *optional)
+    shapes = {"x": (rows, hidden), "residual": (rows, hidden), "weight": hidden, "bias": hidden, "input_bias": hidden}
+    names = ("x", "weight", "bias", *optional)
     inputs = {name: (torch.randn(shapes[name]) + 1).to(device, dtype).requires_grad_() for name in names}
     exact = {name: value.detach().cpu().double().requires_grad_() for name, value in inputs.items()}
     d_out = torch.randn(rows, hidden).to(device, dtype)
@@ -39,14 +39,14 @@ def test_any_width_matches_float64(hidden, device, monkeypatch):
     check(131, hidden, 0.2, torch.float32, device)
 
 
-@pytest.mark.parametrize("optional", [(), ("bias",), ("residual",)])
+@pytest.mark.parametrize("optional", [(), ("input_bias",), ("residual",)])
 @pytest.mark.parametrize("rows", [0, 17])
 def test_bias_residual_and_rows_may_be_absent(optional, rows, device):
     check(rows, 64, 0.0, torch.float32, device, optional)
 
 
 def test_inference_matches_training(device):
-    x, scale, shift = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 48), 48, 48))
+    x, weight, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 48), 48, 48))
     with torch.no_grad():
-        inferred = layer_norm_triton.layer_norm(x, scale, shift, 1e-12)
-    assert torch.equal(inferred, layer_norm_triton.layer_norm(x, scale, shift, 1e-12))
+        inferred = layer_norm_triton.layer_norm(x, weight, bias, 1e-12)
+    assert torch.equal(inferred, layer_norm_triton.layer_norm(x, weight, bias, 1e-12))

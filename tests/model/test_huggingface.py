@@ -11,8 +11,8 @@ from bertforge.files.hub import ModelSource
 from bertforge.model import huggingface
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
+from bertforge.model.hf_names import count_parameters
 from bertforge.model.pretraining import BertForPretraining
-from bertforge.model.published import count_parameters
 from support.commands import hub_model
 from support.peers import published_weights
 

@@ -3,8 +3,8 @@
 import torch
 
 from benchmarks.rows import Rows
+from bertforge.model.hf_names import hf_tensors
 from bertforge.model.huggingface import view_of
-from bertforge.model.published import published_tensors
 
 
 def padded_inputs(table):
@@ -71,4 +71,4 @@ def plain_training(model, optimizer_name, batches, rates):
 
 
 def published_weights(model):
-    return {tensor.name: view_of(model, tensor).clone() for tensor in published_tensors(model.config)}
+    return {tensor.name: view_of(model, tensor).clone() for tensor in hf_tensors(model.config)}

@@ -19,7 +19,7 @@ from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
 from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
 from bertforge.kernels.attention import torch_op as attention_torch
-from bertforge.kernels.dropout.torch_op import DropoutDraw
+from bertforge.kernels.dropout.torch_op import DropoutRng
 from bertforge.kernels.selection import backend
 from bertforge.kernels.selection.candidates import Candidate
 from bertforge.kernels.sequences import Sequences
@@ -31,8 +31,8 @@ from bertforge.train.checkpoint.saver import Saver
 from bertforge.train.checkpoint.snapshot import Snapshot
 from bertforge.train.commands import finetune, pretrain
 from bertforge.train.commands.pretrain_plan import make_plan
-from bertforge.train.data.loader import read_share
-from bertforge.train.data.order import Share
+from bertforge.train.data.loader import read_batch
+from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed.engine import WEIGHTS, Engine
 from bertforge.train.distributed.launch import run_local_ranks
 from bertforge.train.distributed.placement import launched_placement
@@ -69,12 +69,12 @@ def finetunes(ranks, command_lines):
     finetune.own_ranks = lambda *_: nullcontext(ranks)
     for arguments in command_lines:
         finetune.run(compose_settings("finetune", parse_arguments(arguments)), [])
-        ranks.wait_for_all()
+        ranks.barrier()
 
 
 def with_faults(ranks, arguments, folder):
     """The same job sound, and then with each of three faults that leave a run looking normal."""
-    micro_batch, embed, attend = masked_rows.to_micro_batch, Embeddings.forward, attention_torch.attention
+    micro_batch, embed, attend = masked_rows.collate, Embeddings.forward, attention_torch.attention
 
     def shifted_labels(*given):
         micro = micro_batch(*given)
@@ -91,7 +91,7 @@ def with_faults(ranks, arguments, folder):
     leaking_set = dataclasses.replace(backend.TORCH, attend=partial(backend.TORCH.attend, attention=leaking))
     for name, fault in {
         "sound": nullcontext(),
-        "shifted labels": patch.object(masked_rows, "to_micro_batch", shifted_labels),
+        "shifted labels": patch.object(masked_rows, "collate", shifted_labels),
         "zeroed positions": patch.object(Embeddings, "forward", no_positions),
         "leaking attention": patch.object(backend, "TORCH", leaking_set),
     }.items():
@@ -108,15 +108,15 @@ def with_and_without_context(ranks, arguments, folder):
 
 def dropout_seeds(ranks, arguments, folder):
     """Those of the training steps. The rehearsal before them has no weight, and is the same on every rank."""
-    draws, new, plan = [], DropoutDraw.new, plan_of(arguments)
+    rngs, new, plan = [], DropoutRng.new, plan_of(arguments)
 
     def recording_step(*step):
-        with patch.object(DropoutDraw, "new", lambda rate: draws.append(new(rate)) or draws[-1]):
+        with patch.object(DropoutRng, "new", lambda rate: rngs.append(new(rate)) or rngs[-1]):
             return train_step(*step)
 
     trainer.train_step = recording_step
     pretrain.train(plan, RunFolder(plan.settings.out), ranks)
-    Path(folder, str(ranks.rank)).write_text(json.dumps([draw.seed for draw in draws if draw.threshold]))
+    Path(folder, str(ranks.rank)).write_text(json.dumps([rng.seed for rng in rngs if rng.threshold]))
 
 
 def with_planted_candidates(ranks, command_lines):
@@ -152,10 +152,10 @@ def reductions(ranks, arguments, out):
     engine = _engine(plan, ranks, 1, torch.float32)
     for number, layer in enumerate(engine.model.encoder.layers):
         layer.register_full_backward_pre_hook(lambda *_, number=number: events.append(f"layer {number}"))
-    share = read_share(plan.phases[0].objective.shards.train, np.arange(8), ranks, 70)
+    batch = read_batch(plan.phases[0].objective.shards.train, np.arange(8), ranks, 70)
     with patch("torch.distributed.reduce_scatter_tensor", lambda *a, **k: events.append("reduce") or reduce(*a, **k)):
-        train_step(engine, plan.phases[0].objective, share, 1e-3, ranks)
-    Path(f"{out}-{ranks.rank}").write_text(json.dumps([len(share.parts), events]))
+        train_step(engine, plan.phases[0].objective, batch, 1e-3, ranks)
+    Path(f"{out}-{ranks.rank}").write_text(json.dumps([len(batch.micro_batches), events]))
 
 
 def slow_disk(ranks, arguments, plain):
@@ -177,14 +177,14 @@ def slow_disk(ranks, arguments, plain):
 
 def late_third_batch(ranks, arguments, seconds):
     """The last rank waits so long for its third step's rows."""
-    shares = Phase.shares
+    batches = Phase.batches
 
     def late(*arguments):
-        for step, share in enumerate(shares(*arguments), 1):
+        for step, batch in enumerate(batches(*arguments), 1):
             time.sleep(seconds * (ranks.rank == ranks.size - 1 and step == 3))
-            yield share
+            yield batch
 
-    Phase.shares = late
+    Phase.batches = late
     jobs(ranks, [arguments])
 
 
@@ -196,38 +196,38 @@ def _engine(plan, ranks, stage, dtype):
 def gather(engine, ranks, kind):
     snapshot = Snapshot(engine, ranks)
     snapshot.take()
-    return {name: torch.cat(one.parts) for name, one in snapshot.tensors(kind).items()} if ranks.is_first else {}
+    return {name: torch.cat(one.parts) for name, one in snapshot.tensors(kind).items()} if ranks.is_rank_zero else {}
 
 
 def bf16_gradients(ranks, arguments, out):
     """After one step, the first moment is a tenth of the gradient."""
     plan, gradients = plan_of(arguments), {}
-    whole = read_share(plan.phases[0].objective.shards.train, np.arange(256 * ranks.size), ranks, 10**9)
-    (rows,) = whole.parts
+    whole = read_batch(plan.phases[0].objective.shards.train, np.arange(256 * ranks.size), ranks, 10**9)
+    (rows,) = whole.micro_batches
     for stage in (1, 2, 3):
         for count in (8, 256):
             engine = _engine(plan, ranks, stage, torch.bfloat16)
             parts = [rows.take(indexes) for indexes in np.array_split(np.arange(len(rows)), count)]
-            train_step(engine, plan.phases[0].objective, Share(parts, whole.counts, whole.all_lengths), 0.0, ranks)
+            train_step(engine, plan.phases[0].objective, RankBatch(parts, whole.counts, whole.row_lengths), 0.0, ranks)
             gradients[f"{stage}/{count}"] = gather(engine, ranks, "exp_avg")
-    if ranks.is_first:
+    if ranks.is_rank_zero:
         torch.save(gradients, out)
 
 
 def infinite_gradient(ranks, arguments, out):
     """Step 2 of 3 has an infinite loss on the last rank alone."""
     plan, outcomes = plan_of(arguments), {}
-    share = read_share(plan.phases[0].objective.shards.train, np.arange(8), ranks, 10**9)
+    batch = read_batch(plan.phases[0].objective.shards.train, np.arange(8), ranks, 10**9)
     for stage in (1, 2, 3):
         for dtype in (torch.float32, torch.bfloat16):
             engine, steps = _engine(plan, ranks, stage, dtype), []
             sound = engine.accumulate
             for factor in (1, float("inf") if ranks.rank == ranks.size - 1 else 1, 1):
                 engine.accumulate = lambda loss, is_last, factor=factor, sound=sound: sound(loss * factor, is_last)
-                norm = train_step(engine, plan.phases[0].objective, share, 1e-3, ranks).grad_norm
+                norm = train_step(engine, plan.phases[0].objective, batch, 1e-3, ranks).grad_norm
                 steps.append([norm, sum(float(one.double().sum()) for one in gather(engine, ranks, WEIGHTS).values())])
             outcomes[f"{stage}/{dtype}"] = steps
-    if ranks.is_first:
+    if ranks.is_rank_zero:
         Path(out).write_text(json.dumps(outcomes))
 
 

@@ -28,7 +28,7 @@ def test_counted_flops_are_those_that_pytorch_counts():
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_memory_estimate_covers_what_a_step_saves(kernels, recompute):
     model = BertForPretraining(CONFIG, select_kernels(kernels, CONFIG.workload(torch.float32), DEVICE)).to(DEVICE)
-    model.encoder.recompute, kind = recompute, hardware.StepKind(DEVICE.type, torch.float32, kernels, recompute)
+    model.encoder.recompute, kind = recompute, hardware.ComputeSetup(DEVICE.type, torch.float32, kernels, recompute)
     saved = {}
 
     def note(tensor):

@@ -84,7 +84,7 @@ def find_damage(checkpoint: Path) -> str | None:
     return None
 
 
-def latest_sound(folder: Path) -> Path | None:
+def latest_valid(folder: Path) -> Path | None:
     """The latest checkpoint that passes its checksums; None if there are no checkpoints at all."""
     passed_over = []
     for checkpoint in reversed(list_checkpoints(folder)):
@@ -106,7 +106,7 @@ def find_checkpoint(given: str, setting: str) -> Path:
         if damage := find_damage(path):
             raise UserError(f"{damage}. Name an earlier checkpoint.")
         return path
-    if latest := latest_sound(path / "checkpoints") or latest_sound(path):
+    if latest := latest_valid(path / "checkpoints") or latest_valid(path):
         return latest
     raise UserError(f"{setting}={given} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
 

@@ -11,8 +11,8 @@ from bertforge.files import outputs
 from bertforge.files.hub import ModelSource
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
+from bertforge.model.hf_names import count_parameters
 from bertforge.model.huggingface import CLASSES
-from bertforge.model.published import count_parameters
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.train.checkpoint import checkpoints
 
@@ -24,23 +24,22 @@ _PIPELINES = {"pretraining": "fill-mask", "tokens": "token-classification", "spa
 def model_card(config: BertConfig, lowercase: bool, state: dict[str, Any]) -> str:
     job, validation = state["job"], state["validation"]
     is_hub_name = job["init"] and re.fullmatch(r"[\w-]+/[\w.-]+", job["init"]) and not os.path.exists(job["init"])
+    start = "a trained model" if job["init"] else "random weights"
     facts = {
         "Parameters": f"{count_parameters(config):,}",
         "Layers, width, heads": f"{config.layers}, {config.hidden}, {config.heads}",
-        "Vocabulary": f"{config.vocab_size:,} pieces, {'uncased' if lowercase else 'cased'}",
+        "Vocabulary": f"{config.vocab_size:,} tokens, {'uncased' if lowercase else 'cased'}",
         "Longest length trained": f"{state['longest_trained']} tokens, of {config.max_positions} positions",
-        "Started from": f"`{job['init']}`" if is_hub_name else "a trained model" if job["init"] else "random weights",
+        "Started from": f"`{job['init']}`" if is_hub_name else start,
         "Steps": f"{state['step']:,} of {state['last_step']:,}",
         "Tokens seen": f"{state['tokens']:,}",
-        "Optimizer": f"{job['optimizer.name']}, peak rate {job['optimizer.lr']:g}, batches of {job['batch_size']:,}",
+        "Optimizer": f"{job['optimizer.name']}, peak lr {job['optimizer.lr']:g}, batches of {job['batch_size']:,}",
     }
     head = config.head
     pipeline, loader = _PIPELINES.get(head.kind, "text-classification"), CLASSES[head.kind]
     if head.outputs:
-        facts |= {
-            "Task": str(head.task),
-            **{f"Dev {name}": f"{value:.2f}" for name, value in (validation or {}).items()},
-        }
+        facts["Task"] = str(head.task)
+        facts |= {f"Dev {name}": f"{value:.2f}" for name, value in (validation or {}).items()}
     elif validation:
         facts["Latest validation masked-LM loss"] = f"{validation['mlm_loss']:.3f}"
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())

@@ -8,27 +8,27 @@ from bertforge.model import huggingface
 from bertforge.model.config import BertConfig, Head
 from bertforge.model.growing import grow_weights
 from bertforge.preprocessing.tokenizer.encoding import CONTINUATION, Tokenizer
-from bertforge.tasks.trained import Trained
+from bertforge.tasks.trained import TrainedModel
 
 
-class Origin(Trained):
+class InitCheckpoint(TrainedModel):
     def new_ids(self, tokenizer: Tokenizer) -> list[int] | None:
-        """The pieces that `tokenizer` appends or puts in unused places; None if it differs in any other way."""
+        """The tokens that `tokenizer` appends or puts in unused places; None if it differs in any other way."""
         old, new = self.tokenizer, tokenizer
         if not (old.is_wordpiece and new.is_wordpiece):
             return [] if new.fingerprint == old.fingerprint else None
         if new.normalization != old.normalization or len(new) < len(old):
             return None
-        changed = [index for index, piece in enumerate(old.pieces) if new.pieces[index] != piece]
-        if not all(old.pieces[index].startswith("[unused") for index in changed):
+        changed = [index for index, token in enumerate(old.tokens) if new.tokens[index] != token]
+        if not all(old.tokens[index].startswith("[unused") for index in changed):
             return None
         return [*changed, *range(len(old), len(new))]
 
     def weights(self, config: BertConfig, tokenizer: Tokenizer) -> dict[str, Tensor]:
-        """A new piece starts as the mean of the old pieces that spelt it."""
+        """A new token starts as the mean of the old tokens that spelt it."""
         spellings = {}
         for index in self.new_ids(tokenizer) or []:
-            text = tokenizer.pieces[index].removeprefix(CONTINUATION)
+            text = tokenizer.tokens[index].removeprefix(CONTINUATION)
             spellings[index] = self.tokenizer.encode([text])[0].tolist() or [self.tokenizer.unk]
         # An output layer for other labels is of no use, even if it has the same shape.
         own, wanted = self.config.head, config.head

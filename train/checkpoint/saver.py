@@ -15,12 +15,12 @@ from torch import Tensor
 from bertforge.files.errors import UserError
 from bertforge.files.outputs import PARTIAL
 from bertforge.model.config import BertConfig
-from bertforge.model.published import count_parameters
+from bertforge.model.hf_names import count_parameters
 from bertforge.model.tensor_files import InParts
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.train.checkpoint import checkpoints
 from bertforge.train.checkpoint.snapshot import Snapshot
-from bertforge.train.checkpoint.state import Progress
+from bertforge.train.checkpoint.state import TrainingState
 from bertforge.train.distributed.engine import MOMENTS, WEIGHTS, Engine
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.settings import CheckpointSettings
@@ -67,31 +67,31 @@ class Saver:
     def is_overdue(self) -> bool:
         return time.monotonic() - self._last_save > 60 * (self._settings.minutes or math.inf)
 
-    def _write(self, target: Path, progress: Progress, counters: dict[str, object], prunes: bool) -> None:
+    def _write(self, target: Path, state: TrainingState, counters: dict[str, object], prunes: bool) -> None:
         fixed, settings = self._fixed, self._settings
         try:
             weights: dict[str, Tensor | InParts] = {**fixed.frozen, **self._snapshot.tensors(WEIGHTS)}
             moments = {name: self._snapshot.tensors(name) for name in MOMENTS}
-            record = dataclasses.asdict(progress) | counters | {"job": fixed.job, "last_step": fixed.phase_ends[-1]}
+            record = dataclasses.asdict(state) | counters | {"job": fixed.job, "last_step": fixed.phase_ends[-1]}
             if self._check_lock:
                 self._check_lock()
             checkpoints.write_checkpoint(target, self._engine.config, fixed.tokenizer, weights, moments, record)
             if prunes:
-                best = progress.best_step if settings.best else None
+                best = state.best_step if settings.best else None
                 checkpoints.prune(self._folder, settings.keep, fixed.phase_ends, best)
         except OSError as error:
             self._failure = UserError(
-                f"cannot save step {progress.step} in {self._folder}: {error.strerror or error}. Earlier checkpoints "
+                f"cannot save step {state.step} in {self._folder}: {error.strerror or error}. Earlier checkpoints "
                 "are intact. Free some disk space or lower checkpoint.keep, and run the same command again."
             )
         except Exception as error:  # for the training loop to raise
             self._failure = error
 
-    def _start(self, target: Path, progress: Progress, prunes: bool) -> None:
+    def _start(self, target: Path, state: TrainingState, prunes: bool) -> None:
         self.join()
         self._snapshot.take()
-        if self._ranks.is_first:
-            arguments = (target, copy.deepcopy(progress), self._engine.counters(), prunes)
+        if self._ranks.is_rank_zero:
+            arguments = (target, copy.deepcopy(state), self._engine.counters(), prunes)
             # A daemon, so that a second Ctrl-C need not wait for it.
             self._writer = threading.Thread(target=self._write, args=arguments, daemon=True)
             self._writer.start()
@@ -108,27 +108,27 @@ class Saver:
             self._failure = None
             raise failure
 
-    def try_out(self, progress: Progress) -> None:
+    def trial_save(self, state: TrainingState) -> None:
         """A real save that is thrown away, so that a run which cannot save stops before it costs anything."""
-        if self._ranks.is_first:
+        if self._ranks.is_rank_zero:
             checkpoints.remove_leftovers(self._folder)
-        self._start(self._folder / f".step-trial{PARTIAL}", progress, prunes=False)
+        self._start(self._folder / f".step-trial{PARTIAL}", state, prunes=False)
         self.join()
-        if self._ranks.is_first:
+        if self._ranks.is_rank_zero:
             checkpoints.remove_leftovers(self._folder)
             held = sum(path.stat().st_size for path in self._folder.glob("step-*/*"))
             needed = (disk_needed(self._engine.config, self._settings, len(self._fixed.phase_ends)) - held) / 1e9
             free = shutil.disk_usage(self._folder).free / 1e9
             if free < needed:
                 log.warning("checkpoints may need %.3g GB more, but %s has %.3g GB free", needed, self._folder, free)
-        self._ranks.wait_for_all()
+        self._ranks.barrier()
 
-    def save(self, progress: Progress, wait: bool) -> None:
+    def save(self, state: TrainingState, wait: bool) -> None:
         """Every rank must call it. With `wait`, none returns before the checkpoint is on the disk."""
-        self._start(checkpoints.path_of(self._folder, progress.step), progress, not progress.health.is_suspect)
+        self._start(checkpoints.path_of(self._folder, state.step), state, not state.health.is_suspect)
         if wait:
             self.join()
-            self._ranks.wait_for_all()
+            self._ranks.barrier()
         self._last_save = time.monotonic()
 
     def __enter__(self) -> "Saver":

@@ -19,7 +19,7 @@ class Snapshot:
         self._host = {
             kind: [torch.empty(ranks.size, len(flat), pin_memory=on_gpu) for flat in engine.partitions(kind)]
             for kind in (WEIGHTS, *MOMENTS)
-            if ranks.is_first
+            if ranks.is_rank_zero
         }
 
     def take(self) -> None:
@@ -31,7 +31,7 @@ class Snapshot:
                     # Not `gather`, for which NCCL would give rank 0 new buffers for every other rank.
                     of_all_ranks = flat.new_empty(self._ranks.size * len(flat))
                     dist.all_gather_into_tensor(of_all_ranks, flat)
-                if self._ranks.is_first:
+                if self._ranks.is_rank_zero:
                     self._host[kind][number].view(-1).copy_(of_all_ranks, non_blocking=True)
         if self._copied:
             self._copied.record()
@@ -42,7 +42,7 @@ class Snapshot:
             self._copied.synchronize()
         return {
             tensor.name: InParts(
-                tensor.shape, [self._host[kind][piece.partition][piece.rank, piece.in_flat] for piece in pieces]
+                tensor.shape, [self._host[kind][part.partition][part.rank, part.in_flat] for part in slices]
             )
-            for tensor, pieces in zip(self._engine.tensors, self._engine.layout.by_tensor, strict=True)
+            for tensor, slices in zip(self._engine.tensors, self._engine.layout.by_tensor, strict=True)
         }

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Progress:
+class TrainingState:
     step: int = 0
     tokens: int = 0
     longest_trained: int = 0
@@ -38,10 +38,10 @@ class Progress:
 
     def note_validation(self, validation: Validation) -> bool:
         """Whether it is the best so far."""
-        self.validation, badness = validation.metrics, validation.badness
-        if badness is None or not badness < (math.inf if self.best_loss is None else self.best_loss):
+        self.validation, loss = validation.metrics, validation.loss
+        if loss is None or not loss < (math.inf if self.best_loss is None else self.best_loss):
             return False
-        self.best_step, self.best_loss = self.step, badness
+        self.best_step, self.best_loss = self.step, loss
         return True
 
     def warn_if_worse_than_init(self) -> None:
@@ -51,13 +51,13 @@ class Progress:
             log.warning("the model ends worse than init: %s. Lower optimizer.lr", losses)
 
 
-def restore_state(checkpoint: Path, engine: Engine, is_branch: bool) -> Progress:
+def restore_state(checkpoint: Path, engine: Engine, is_branch: bool) -> TrainingState:
     """Also gives the engine its optimizer's moments and counters."""
     stored = read_state(checkpoint)
     engine.restore_counters(stored)
     for name in MOMENTS:
         engine.restore(name, read_tensors(checkpoint / f"{name}.safetensors"))
-    state = Progress(**{one.name: stored[one.name] for one in dataclasses.fields(Progress)})
+    state = TrainingState(**{one.name: stored[one.name] for one in dataclasses.fields(TrainingState)})
     if is_branch:  # these were earned under other settings, and the best step is in another folder
         return dataclasses.replace(state, health=Health(), best_step=None, best_loss=None, init_loss=None)
     return dataclasses.replace(state, health=Health(**stored["health"]))

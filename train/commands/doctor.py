@@ -17,7 +17,7 @@ from bertforge.train import hardware
 from bertforge.train.distributed.engine import import_deepspeed
 from bertforge.train.distributed.launch import own_ranks
 from bertforge.train.distributed.ranks import Ranks
-from bertforge.train.objectives.masked_lm import MaskedLoss
+from bertforge.train.objectives.masked_lm import MaskedLmLoss
 from bertforge.train.settings import MachineSettings
 from bertforge.train.tuning.choice import SECONDS, is_tuned
 from bertforge.train.tuning.tuner import Job, Tuner
@@ -45,10 +45,10 @@ def _examine(settings: MachineSettings, device: torch.device) -> tuple[list[str]
             findings.append(f"the Triton kernels are not used here: {obstacle}")
         else:
             findings.append(f"kernels in {dtype}" + (", in Triton's interpreter" if device.type == "cpu" else ""))
-            for verdict in check_kernels(load_triton(device), work, device):
-                (problems if verdict.problem else findings).append(str(verdict))
-        verdict = check_summed_product(dtype, device)
-        (problems if verdict.problem else findings).append(str(verdict))
+            for check in check_kernels(load_triton(device), work, device):
+                (problems if check.problem else findings).append(str(check))
+        check = check_summed_product(dtype, device)
+        (problems if check.problem else findings).append(str(check))
         import_deepspeed(device)
     except Exception as error:  # reporting a broken installation is this command's job
         problems.append(f"an import failed ({type(error).__name__}: {error})")
@@ -60,9 +60,9 @@ def _tuning_table(settings: MachineSettings, ranks: Ranks) -> list[str]:
     config, on_gpu = _config(ranks.device), ranks.device.type == "cuda"
     dtype = DTYPES[hardware.choose_precision(settings.precision, ranks.device)]
     kernels = TORCH if triton_obstacle(config.workload(dtype), ranks.device) else load_triton(ranks.device)
-    kind, lines = hardware.StepKind(ranks.device.type, dtype, kernels.name, recompute=False), []
+    compute, lines = hardware.ComputeSetup(ranks.device.type, dtype, kernels.name, recompute=False), []
     for seq_len, rows in ((128, 4096), (512, 2048)) if on_gpu else ((32, 4),):
-        job = Job(config, kind, MaskedLoss(seq_len, 0.15), np.full(rows * ranks.size, seq_len))
+        job = Job(config, compute, MaskedLmLoss(seq_len, 0.15), np.full(rows * ranks.size, seq_len))
         found = Tuner(job, kernels, ranks).tune(SECONDS)
         lines.append(f"tuning for {config.layers} layers of width {config.hidden} at length {seq_len} (* is chosen)")
         lines += [f"  {line}" for line in found.table()]
@@ -77,9 +77,9 @@ def _all_reduce_bandwidth(ranks: Ranks) -> str:
     values = torch.zeros(1 << 26 if ranks.device.type == "cuda" else 1 << 22, device=ranks.device)
     seconds = []
     for _ in range(_REPEATS):
-        ranks.wait_for_all()
+        ranks.barrier()
         start = time.perf_counter()
-        ranks.sum(values)[0].item()
+        ranks.all_reduce(values)[0].item()
         seconds.append(time.perf_counter() - start)
     # As nccl-tests counts it, so that the figure compares with a link's rate whatever the number of ranks.
     bus_bytes = values.nbytes * 2 * (ranks.size - 1) / ranks.size
@@ -91,11 +91,11 @@ def run(settings: MachineSettings, command: list[str]) -> None:
         if ranks is None:
             return
         device = f"{socket.gethostname()}: {hardware.device_name(ranks.device)}"
-        reports = ranks.from_all((device, *_examine(settings, ranks.device)))
+        reports = ranks.all_gather((device, *_examine(settings, ranks.device)))
         is_sound = not any(problems for _, _, problems in reports)
         table = _tuning_table(settings, ranks) if is_sound and is_tuned(settings.tune, ranks) else []
         bandwidth = _all_reduce_bandwidth(ranks)
-    if not ranks.is_first:
+    if not ranks.is_rank_zero:
         return
     lines = ["versions", f"  python {platform.python_version()}, CUDA {torch.version.cuda or 'none'}"]
     lines += [f"  {package} {hardware.version_of(package)}" for package in _PACKAGES]

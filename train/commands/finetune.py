@@ -16,8 +16,8 @@ from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.kinds.glue import GLUE
 from bertforge.tasks.scoring import Predictor, main_scores, score_table
 from bertforge.tasks.settings import InferenceSettings
-from bertforge.tasks.trained import Trained
-from bertforge.train.checkpoint.init import Origin
+from bertforge.tasks.trained import TrainedModel
+from bertforge.train.checkpoint.init import InitCheckpoint
 from bertforge.train.commands.finetune_plan import TaskJob
 from bertforge.train.distributed.launch import own_ranks
 from bertforge.train.distributed.placement import launched_placement
@@ -67,7 +67,7 @@ def _score(job: TaskJob, folder: RunFolder) -> Scores:
         return read_json(folder.path / SCORES)
     settings = job.settings
     machine = InferenceSettings(str(folder.model), settings.device, settings.kernels)
-    predictor = Predictor(Trained.open(machine.init), settings, machine)
+    predictor = Predictor(TrainedModel.open(machine.init), settings, machine)
     others = {name: predictor.evaluate(data) for name, data in job.scored.items()}
     scores = others.pop("dev") | job.facts | others
     outputs.write_json(folder.path / SCORES, scores)
@@ -115,7 +115,8 @@ def run(settings: FinetuneSettings, command: list[str]) -> None:
     if not settings.task:
         raise UserError("task has no value. Set task=..., such as classify, ner, squad or sst2.")
     catalogue.existing("data", settings.data)
-    init, tasks = Origin.open(settings.init), _glue_tasks(settings) if settings.task == "glue" else [settings]
+    init = InitCheckpoint.open(settings.init)
+    tasks = _glue_tasks(settings) if settings.task == "glue" else [settings]
     if settings.task == "glue":
         _check_parent(settings.out, list(GLUE))
     runs = [(job, _plans(job)) for job in (TaskJob.prepare(task, init) for task in tasks)]
@@ -124,8 +125,10 @@ def run(settings: FinetuneSettings, command: list[str]) -> None:
         if len(plans) > 1:
             _check_parent(job.settings.out, [Path(plan.settings.out).name for plan in plans])
         for plan in plans:
-            (folder := RunFolder(plan.settings.out)).check(plan)
-            unfinished += [plan] * (not folder.is_finished)
+            folder = RunFolder(plan.settings.out)
+            folder.check(plan)
+            if not folder.is_finished:
+                unfinished.append(plan)
     placement = launched_placement()  # before the ranks meet, which changes the environment
     if unfinished:
         with own_ranks(settings.device, settings.nproc, command) as ranks:

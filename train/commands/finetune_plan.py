@@ -17,8 +17,8 @@ from bertforge.tasks.data.rows import Rows
 from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.kinds.glue import GLUE
 from bertforge.tasks.scoring import report_truncation
-from bertforge.train.checkpoint.init import Origin
-from bertforge.train.objectives.task import TaskRows
+from bertforge.train.checkpoint.init import InitCheckpoint
+from bertforge.train.objectives.task import TaskObjective
 from bertforge.train.optim.schedule import Schedule
 from bertforge.train.plan import Phase, Plan
 from bertforge.train.settings import FinetuneSettings
@@ -26,36 +26,30 @@ from bertforge.train.settings import FinetuneSettings
 log = logging.getLogger(__name__)
 
 _SMALL_WIDTH = 256
+_LR_FROM_WIDTH = {1024: 2e-5, 768: 3e-5, 0: 5e-5}
 
 
 def _usual_settings(settings: FinetuneSettings, config: BertConfig) -> tuple[float, int, float]:
-    """(epochs, batch size, rate). The rates that suit a small BERT would wreck Base or Large."""
+    """(epochs, batch size, lr). The learning rates that suit a small BERT would wreck Base or Large."""
     if settings.freeze:
         return 4, 32, 1e-3
-    if config.hidden > _SMALL_WIDTH:
-        return (
-            (2 if settings.task == "squad" else 3),
-            32,
-            (5e-5 if config.hidden < 768 else 3e-5 if config.hidden < 1024 else 2e-5),
-        )
-    return (2, 64, 3e-4) if settings.task == "sst2" else (4, 32, 1e-4)
+    if config.hidden <= _SMALL_WIDTH:
+        return (2, 64, 3e-4) if settings.task == "sst2" else (4, 32, 1e-4)
+    lr = next(lr for width, lr in _LR_FROM_WIDTH.items() if config.hidden >= width)
+    return (2 if settings.task == "squad" else 3), 32, lr
 
 
 def _read_splits(settings: FinetuneSettings, task: Task) -> tuple[Dataset, dict[str, Dataset]]:
     """(training examples, those to score on by name). The first of these is the dev set."""
     data = catalogue.existing("data", settings.data)
     path = catalogue.split_file(data, task.name, ("train",))
-    found = {
-        "dev": None,
-        "mismatched": None,
-        "test": catalogue.existing("test", settings.test) if settings.test else None,
-    }
+    test = catalogue.existing("test", settings.test) if settings.test else None
+    found = {"dev": None, "mismatched": None, "test": test}
     if settings.dev:
         found["dev"] = catalogue.split_file(catalogue.existing("dev", settings.dev), task.name, ("dev",))
     elif data.is_dir():
-        found |= {
-            name: catalogue.find_split(path.parent, "dev", name == "mismatched") for name in ("dev", "mismatched")
-        }
+        found["dev"] = catalogue.find_split(path.parent, "dev", mismatched=False)
+        found["mismatched"] = catalogue.find_split(path.parent, "dev", mismatched=True)
     if settings.select == "best" and (dev := found["dev"]) and _is_test_file(dev, found["test"]):
         raise UserError(f"select=best would choose an epoch by the test labels of {dev}. Give that file as test=.")
     if settings.group and found["dev"]:
@@ -76,7 +70,7 @@ def _is_test_file(dev: Path, test: Path | None) -> bool:
     return bool(re.search(r"(?i)(^|[^a-z])testb?([^a-z]|$)", dev.name) or (test and test.samefile(dev)))
 
 
-def _head(settings: FinetuneSettings, task: Task, train: Dataset, init: Origin) -> Head:
+def _head(settings: FinetuneSettings, task: Task, train: Dataset, init: InitCheckpoint) -> Head:
     head = task.new_head(train)
     if (settings.head == "cnn" or settings.windows) and head.kind != "sequence":
         raise UserError(
@@ -97,7 +91,7 @@ class TaskJob:
     """One task, ready to be trained with any seed."""
 
     settings: FinetuneSettings
-    init: Origin
+    init: InitCheckpoint
     task: Task
     head: Head
     train: Rows
@@ -106,7 +100,7 @@ class TaskJob:
     facts: dict[str, int]  # for scores.json
 
     @classmethod
-    def prepare(cls, settings: FinetuneSettings, init: Origin) -> "TaskJob":
+    def prepare(cls, settings: FinetuneSettings, init: InitCheckpoint) -> "TaskJob":
         task = catalogue.make_task(str(settings.task), settings, settings.group)
         train, scored = _read_splits(settings, task)
         head = _head(settings, task, train, init)
@@ -130,10 +124,9 @@ class TaskJob:
             given, out=out, seed=seed, epochs=epochs, batch_size=batch_size, max_len=self.head.max_len
         )
         settings.optimizer = dataclasses.replace(given.optimizer, lr=lr)
-        settings.checkpoint = dataclasses.replace(
-            given.checkpoint, best=given.checkpoint.best or given.select == "best"
-        )
-        objective = TaskRows(self.task, self.head, self.train, self.scored["dev"], self.dev_rows, seed)
+        keeps_best = given.checkpoint.best or given.select == "best"
+        settings.checkpoint = dataclasses.replace(given.checkpoint, best=keeps_best)
+        objective = TaskObjective(self.task, self.head, self.train, self.scored["dev"], self.dev_rows, seed)
         epoch_steps = len(self.train) / batch_size
         steps = settings.steps or math.ceil(epochs * epoch_steps)
         schedule = Schedule(lr, settings.warmup, decay_power=1.0, decay_share=max(1 - settings.warmup, 1e-9))
@@ -142,11 +135,11 @@ class TaskJob:
         config = dataclasses.replace(
             init.config, head=self.head, dropout=settings.dropout, attention_dropout=settings.dropout
         )
-        # A pooler that init lacks has nothing to keep.
-        has_pooler = settings.freeze and not init.lacking(Head("features"))
-        frozen = (("encoder.", "pooler.") if has_pooler else ("encoder.",)) if settings.freeze else ()
-        particulars = {name: getattr(settings, name) for name in ("task", "max_len", "head", "freeze", "select")}
-        particulars["labels"] = list(self.head.labels)
+        frozen: tuple[str, ...] = ()
+        if settings.freeze:  # a pooler that init lacks has nothing to keep
+            frozen = ("encoder.",) if init.lacking(Head("features")) else ("encoder.", "pooler.")
+        metadata = {name: getattr(settings, name) for name in ("task", "max_len", "head", "freeze", "select")}
+        metadata["labels"] = list(self.head.labels)
         bias = float(np.mean(self.train.targets_of(np.arange(len(self.train))))) if self.head.is_regression else 0.0
-        plan = Plan(settings, config, init.tokenizer, [phase], init, particulars)
+        plan = Plan(settings, config, init.tokenizer, [phase], init, metadata)
         return dataclasses.replace(plan, frozen=frozen, output_bias=bias, exports_best=settings.select == "best")

@@ -9,8 +9,8 @@ from bertforge.model.config import BertConfig, Head
 from bertforge.preprocessing.rows.masks import Masking
 from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
-from bertforge.train.checkpoint.init import Origin
-from bertforge.train.objectives.masked_lm import MaskedRows
+from bertforge.train.checkpoint.init import InitCheckpoint
+from bertforge.train.objectives.masked_lm import MaskedLmObjective
 from bertforge.train.optim.schedule import Schedule
 from bertforge.train.plan import SIZES, Phase, Plan
 from bertforge.train.settings import PretrainSettings, ShortRowSettings
@@ -36,28 +36,28 @@ def _phases(settings: PretrainSettings, sets: list[ShardSet]) -> list[Phase]:
     (first, *others), second = sets, settings.phase2
     schedule = Schedule(settings.optimizer.lr, settings.warmup, settings.decay_power, settings.decay_share)
     steps = _length(settings.steps, settings.epochs, settings.batch_size, first, "")
-    objective = MaskedRows(first, settings.seed, _fresh_masking(settings, first), settings.short_rows)
+    objective = MaskedLmObjective(first, settings.seed, _fresh_masking(settings, first), settings.short_rows)
     phases = [Phase(objective, 0, steps, settings.batch_size, schedule, settings.validation.every)]
     if others and (more := _length(second.steps, second.epochs, second.batch_size, others[0], "phase2.")):
         lr = settings.optimizer.lr * second.lr_share if second.lr is None else second.lr
         schedule = dataclasses.replace(schedule, lr=lr, warmup=second.warmup)
-        objective = MaskedRows(others[0], settings.seed, _fresh_masking(settings, others[0]), ShortRowSettings())
+        objective = MaskedLmObjective(others[0], settings.seed, _fresh_masking(settings, others[0]), ShortRowSettings())
         phases.append(Phase(objective, steps, more, second.batch_size, schedule, settings.validation.every))
     return phases
 
 
-def _particulars(settings: PretrainSettings, shards: ShardSet) -> dict[str, Any]:
-    particulars: dict[str, Any] = {} if settings.decay_share == 1 else {"decay_share": settings.decay_share}
+def _metadata(settings: PretrainSettings, shards: ShardSet) -> dict[str, Any]:
+    metadata: dict[str, Any] = {} if settings.decay_share == 1 else {"decay_share": settings.decay_share}
     if masking := _fresh_masking(settings, shards):
-        particulars |= {"fresh_masks": True, "masking": masking.unit, "mask_rate": masking.rate}
+        metadata |= {"fresh_masks": True, "masking": masking.unit, "mask_rate": masking.rate}
     if settings.model.neighbour_start:
-        particulars["model.neighbour_start"] = True
+        metadata["model.neighbour_start"] = True
     if settings.short_rows.first:
-        particulars |= {f"short_rows.{name}": value for name, value in dataclasses.asdict(settings.short_rows).items()}
-    return particulars
+        metadata |= {f"short_rows.{name}": value for name, value in dataclasses.asdict(settings.short_rows).items()}
+    return metadata
 
 
-def _config(settings: PretrainSettings, init: Origin | None, tokenizer: Tokenizer) -> BertConfig:
+def _config(settings: PretrainSettings, init: InitCheckpoint | None, tokenizer: Tokenizer) -> BertConfig:
     sizes = {name: value for name in SIZES if (value := getattr(settings.model, name)) is not None}
     if init:
         for name, value in sizes.items():
@@ -107,11 +107,8 @@ def _check_shards(shards: ShardSet, first: ShardSet, plan: Plan) -> None:
 def make_plan(settings: PretrainSettings) -> Plan:
     sets = open_shard_sets(settings.data)
     phases = _phases(settings, sets)
-    sets, tokenizer, init = (
-        sets[: len(phases)],
-        sets[0].tokenizer,
-        Origin.open(settings.init) if settings.init else None,
-    )
+    sets, tokenizer = sets[: len(phases)], sets[0].tokenizer
+    init = InitCheckpoint.open(settings.init) if settings.init else None
     if init and init.new_ids(tokenizer) is None:
         raise _foreign_tokenizer(sets[0], settings.init)
     config, has_pairs = _config(settings, init, tokenizer), any(one.settings["pairs"] != "none" for one in sets)
@@ -121,7 +118,7 @@ def make_plan(settings: PretrainSettings) -> Plan:
         tokenizer,
         phases,
         init,
-        _particulars(settings, sets[0]),
+        _metadata(settings, sets[0]),
         settings.resume_from,
         has_pairs=has_pairs,
         neighbour_start=settings.model.neighbour_start,

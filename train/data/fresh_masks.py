@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from bertforge.preprocessing.draws import draw
+from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.ragged import from_arrow, offsets_of, ranges
 from bertforge.preprocessing.rows.masks import Masking, masked_columns
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
@@ -16,6 +16,6 @@ def with_fresh_masks(rows: pa.Table, row_seeds: np.ndarray, masking: Masking, to
     positions, counts = from_arrow(rows["masked_positions"])
     ids = shown.copy()
     ids[positions + np.repeat(offsets_of(lengths)[:-1], counts)] = from_arrow(rows["masked_ids"])[0]
-    noise = draw(np.repeat(row_seeds, lengths), ranges(np.zeros_like(lengths), lengths)).astype(np.uint32)
+    noise = hash64(np.repeat(row_seeds, lengths), ranges(np.zeros_like(lengths), lengths)).astype(np.uint32)
     columns = masked_columns(ids, from_arrow(rows["word_starts"])[0], lengths, noise, masking, tokenizer)
     return pa.table({name: columns.get(name, rows[name]) for name in rows.column_names})

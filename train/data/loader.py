@@ -14,21 +14,21 @@ from bertforge.model.batch import Batch
 from bertforge.preprocessing.ragged import from_arrow, offsets_of
 from bertforge.preprocessing.rows.pairs import NO_PAIR
 from bertforge.preprocessing.shards.format import Split
-from bertforge.train.data.order import Share, share_out
+from bertforge.train.data.order import RankBatch, split_batch
 from bertforge.train.distributed.ranks import Ranks
 
 Edit = Callable[[pa.Table, np.ndarray], pa.Table]  # takes rows and their places in the batch
 
 
 @dataclass(frozen=True)
-class MicroBatch:
+class ModelInputs:
     batch: Batch
     masked: Tensor  # [masked], on the flat token axis
     masked_ids: Tensor  # [masked]
     pair_labels: Tensor  # [sequences]
 
 
-def to_micro_batch(rows: pa.Table, device: torch.device) -> MicroBatch:
+def collate(rows: pa.Table, device: torch.device) -> ModelInputs:
     if len(rows):
         ids, lengths = from_arrow(rows["input_ids"])
         b_starts, labels = rows["b_start"].to_numpy(), rows["next_sentence_label"].to_numpy()
@@ -40,16 +40,21 @@ def to_micro_batch(rows: pa.Table, device: torch.device) -> MicroBatch:
     targets = (masked, from_arrow(rows["masked_ids"])[0], labels)
     firsts = rows["first_position"].to_numpy() if "first_position" in rows.column_names else 0
     batch = Batch.of(ids, lengths, b_starts, device, firsts)
-    return MicroBatch(batch, *(to_device(x.astype(np.int64), device) for x in targets))
+    return ModelInputs(batch, *(to_device(x.astype(np.int64), device) for x in targets))
 
 
-def read_share(split: Split, rows: np.ndarray, ranks: Ranks, most_tokens: int, edit: Edit | None = None) -> Share:
+def read_batch(split: Split, rows: np.ndarray, ranks: Ranks, max_tokens: int, edit: Edit | None = None) -> RankBatch:
     lengths = split.lengths(rows)
-    cuts = share_out(lengths, ranks.size, most_tokens)[ranks.rank]
+    cuts = split_batch(lengths, ranks.size, max_tokens)[ranks.rank]
     table = split.take(rows[cuts[0] : cuts[-1]])
-    parts = [table[start - cuts[0] : stop - cuts[0]] for start, stop in itertools.pairwise(cuts)]
+    micro_batches = [table[start - cuts[0] : stop - cuts[0]] for start, stop in itertools.pairwise(cuts)]
     if edit:
-        parts = [edit(part, start + np.arange(len(part))) for part, start in zip(parts, cuts, strict=False)]
-    masked = sum(len(from_arrow(part["masked_ids"])[0]) for part in parts)
-    pairs = sum(np.count_nonzero(part["next_sentence_label"].to_numpy() != NO_PAIR) for part in parts)
-    return Share(parts, [masked, int(pairs)], lengths)
+        micro_batches = [
+            edit(micro_batch, start + np.arange(len(micro_batch)))
+            for micro_batch, start in zip(micro_batches, cuts, strict=False)
+        ]
+    masked = sum(len(from_arrow(micro_batch["masked_ids"])[0]) for micro_batch in micro_batches)
+    pairs = sum(
+        np.count_nonzero(micro_batch["next_sentence_label"].to_numpy() != NO_PAIR) for micro_batch in micro_batches
+    )
+    return RankBatch(micro_batches, [masked, int(pairs)], lengths)

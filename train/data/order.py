@@ -32,30 +32,30 @@ def rows_at(rows: int, seed: int, start: int, count: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def share_out(lengths: np.ndarray, ranks: int, most_tokens: int) -> np.ndarray:
+def split_batch(lengths: np.ndarray, ranks: int, max_tokens: int) -> np.ndarray:
     """Cuts a batch into micro-batches of near-equal token counts, the same number for each rank.
 
     Returns [ranks, micro-batches + 1]: rank r's k-th holds rows cuts[r, k] to cuts[r, k + 1], and may be empty.
     """
     offsets = offsets_of(lengths)
     middles = offsets[:-1] + lengths / 2
-    most_tokens = max(most_tokens, int(lengths.max()))
+    max_tokens = max(max_tokens, int(lengths.max()))
     rank_cuts = np.searchsorted(middles, np.linspace(0, offsets[-1], ranks + 1))
     firsts, lasts = offsets[rank_cuts[:-1]], offsets[rank_cuts[1:]]
     most_rows = int(np.diff(rank_cuts).max())
-    count = -(-int((lasts - firsts).max()) // most_tokens)
+    count = -(-int((lasts - firsts).max()) // max_tokens)
     while count < most_rows:
         cuts = np.searchsorted(middles, np.linspace(firsts, lasts, count + 1, axis=1))
-        if np.diff(offsets[cuts]).max() <= most_tokens:
+        if np.diff(offsets[cuts]).max() <= max_tokens:
             return cuts
         count += 1 + count // 16
     return np.minimum(rank_cuts[:-1, None] + np.arange(most_rows + 1), rank_cuts[1:, None])  # a row each
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's part of a batch."""
+class RankBatch:
+    """One rank's rows of a step's batch."""
 
-    parts: list[Any]  # a micro-batch each
+    micro_batches: list[Any]  # in whatever form the objective's `loss_sums` takes
     counts: list[int]  # for each of the losses, how many predictions it has on this rank
-    all_lengths: np.ndarray  # of the whole batch's rows
+    row_lengths: np.ndarray  # of the whole batch, over all ranks

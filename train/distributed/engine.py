@@ -1,4 +1,4 @@
-"""The model and its optimizer under DeepSpeed ZeRO: accumulation, one update, and state by published name."""
+"""The model and its optimizer under DeepSpeed ZeRO: accumulation, one update, and state by Hugging Face name."""
 
 import contextlib
 import io
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from bertforge.files.errors import UserError
 from bertforge.kernels.sets import Kernels
-from bertforge.model.encoder import use_kernels
+from bertforge.model.encoder import Layer
+from bertforge.model.hf_names import HfTensor, hf_tensors
 from bertforge.model.huggingface import Model
-from bertforge.model.published import PublishedTensor, published_tensors
+from bertforge.model.layers import use_kernels
 from bertforge.train.distributed.flat_step import FlatStep
-from bertforge.train.distributed.partitions import locate_pieces, take_flat_groups
+from bertforge.train.distributed.partitions import locate_slices, take_flat_groups
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.optim.lamb import PartitionedLamb
 from bertforge.train.optim.muon import PartitionedMuon
@@ -44,7 +45,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def _parameter_groups(
-    model: Model, tensors: list[PublishedTensor], settings: OptimizerSettings, has_pairs: bool, blocks: int
+    model: Model, tensors: list[HfTensor], settings: OptimizerSettings, has_pairs: bool, blocks: int
 ) -> list[dict[str, Any]]:
     """With `blocks`, the layers' matrices make so many groups, each reduced while the earlier layers' backward runs."""
     kinds: dict[tuple[bool, bool, int | None], dict[str, Tensor]] = {}
@@ -57,7 +58,7 @@ def _parameter_groups(
     return [
         {
             "params": list(own.values()),
-            "weight_decay": settings.weight_decay * decays,
+            "weight_decay": settings.weight_decay if decays else 0.0,
             "trust_ratio": decays,
             "muon": settings.muon_scale if muon else None,
             "reduced_early": block is not None,
@@ -120,20 +121,20 @@ class Engine:
             raise UserError(f"precision=fp16 cannot run on this {ranks.device.type}. Use precision=fp32.")
         self._ranks, self._module, self.config = ranks, model, model.config
         self.scales_loss = dtype == torch.float16
-        self.tensors = [
-            one for one in published_tensors(model.config) if model.get_parameter(one.parameter).requires_grad
-        ]
+        self.tensors = [one for one in hf_tensors(model.config) if model.get_parameter(one.parameter).requires_grad]
         is_flat = owns_the_step(stage, dtype)
         blocks = _REDUCED_BLOCKS if is_flat and ranks.size > 1 else 0
         groups = _parameter_groups(model, self.tensors, optimizer, has_pairs, blocks)
         self._optimizer = _make_optimizer(groups, optimizer, model.kernels)
+        if stage == 3:  # gather a layer's parameters together, as a fused kernel uses those of several modules
+            deepspeed.utils.set_z3_leaf_modules(model, [Layer])
         config = _deepspeed_config(model, stage, dtype, clip_norm)
         with contextlib.redirect_stdout(io.StringIO()):
             self._zero = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
         self._scaler = self._zero.optimizer.loss_scaler if self.scales_loss else None
         if self._scaler:
             self._scaler.raise_error_at_min_scale = False  # the training loop reports a run that overflows for good
-        self.layout = locate_pieces(self._zero, self.tensors, ranks)
+        self.layout = locate_slices(self._zero, self.tensors, ranks)
         self._flat = FlatStep(take_flat_groups(self._zero), self._optimizer, ranks, clip_norm) if is_flat else None
         self.model: torch.nn.Module = model if is_flat else self._zero
         self.updates = 0
@@ -174,7 +175,7 @@ class Engine:
         else:
             self._zero.step()
             norm = float(self._zero.get_global_grad_norm()) if self._zero.was_step_applied() else math.nan
-            summed = self._ranks.sum(totals).tolist()
+            summed = self._ranks.all_reduce(totals).tolist()
         self.updates += math.isfinite(norm)
         return norm if math.isfinite(norm) else None, summed
 
@@ -186,9 +187,9 @@ class Engine:
     def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
         """From whole tensors. The model must have been built with the same weights: this sets their fp32 copy."""
         partitions = self.partitions(kind)
-        for piece in self.layout.own:
-            if (whole := tensors.get(self.tensors[piece.index].name)) is not None:
-                partitions[piece.partition][piece.in_flat].copy_(whole.view(-1)[piece.in_tensor])
+        for part in self.layout.own:
+            if (whole := tensors.get(self.tensors[part.index].name)) is not None:
+                partitions[part.partition][part.in_flat].copy_(whole.view(-1)[part.in_tensor])
 
     def counters(self) -> dict[str, Any]:
         scaler = {name: getattr(self._scaler, name) for name in _SCALER_STATE} if self._scaler else {}
@@ -198,5 +199,6 @@ class Engine:
         self.updates = counters["updates"]
         for flat in self.layout.partitions:
             self._optimizer.state[flat]["step"].fill_(self.updates)
-        for name, value in counters["loss_scaler"].items() if self._scaler else ():
-            setattr(self._scaler, name, value)
+        if self._scaler:
+            for name, value in counters["loss_scaler"].items():
+                setattr(self._scaler, name, value)

@@ -37,9 +37,9 @@ class FlatStep:
         self._awaited: list[int] = []  # in a step's last backward pass, how many gradients each group still lacks
         self._reductions: list[Any] = []
 
-        verdict = check_summed_product(groups[0].weights.dtype, ranks.device)
-        if verdict.problem:
-            log.warning("%s. Gradients are summed in a pass of their own, which is slower", verdict)
+        check = check_summed_product(groups[0].weights.dtype, ranks.device)
+        if check.problem:
+            log.warning("%s. Gradients are summed in a pass of their own, which is slower", check)
             return
         for number, group in enumerate(groups):
             for parameter in group.parameters:
@@ -73,13 +73,15 @@ class FlatStep:
         if isinstance(self._optimizer, PartitionedLamb):
             self._optimizer.step(gradient_scale=gradient_scale, model_weights=model_weights)
         else:
-            for group in self._groups if gradient_scale < 1 else ():
-                group.own(group.gradient).mul_(gradient_scale)
+            if gradient_scale < 1:
+                for group in self._groups:
+                    group.own(group.gradient).mul_(gradient_scale)
             self._optimizer.step()
             for partition, own in model_weights.items():
                 own.copy_(partition)
-        for group in self._groups if self._ranks.size > 1 else ():
-            dist.all_gather_into_tensor(group.weights, group.own(group.weights))
+        if self._ranks.size > 1:
+            for group in self._groups:
+                dist.all_gather_into_tensor(group.weights, group.own(group.weights))
 
     @torch.no_grad()
     def update(self, totals: Tensor) -> tuple[float, list[float]]:
@@ -87,7 +89,7 @@ class FlatStep:
         while self._reductions:
             self._reductions.pop(0).wait()
         squares = torch.stack([sum_of_squares(group.own(group.gradient)) for group in self._groups]).sum()
-        *summed, squared_norm = self._ranks.sum(torch.cat([totals, squares[None]])).tolist()
+        *summed, squared_norm = self._ranks.all_reduce(torch.cat([totals, squares[None]])).tolist()
         if math.isfinite(norm := math.sqrt(squared_norm)):
             self._apply(min(1.0, self._clip_norm / (norm + 1e-6)) if self._clip_norm else 1.0)
         for group in self._groups:

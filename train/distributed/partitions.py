@@ -1,4 +1,4 @@
-"""Where each published tensor lies in ZeRO's flat fp32 partitions. The only code that reaches into DeepSpeed."""
+"""Where each Hugging Face tensor lies in ZeRO's flat fp32 partitions. The only code that reaches into DeepSpeed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bertforge.model.published import PublishedTensor
+from bertforge.model.hf_names import HfTensor
 from bertforge.train.distributed.ranks import Ranks
-from bertforge.train.optim.layout import Layout, Piece
+from bertforge.train.optim.layout import Layout, TensorSlice
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def _local_fragment(engine: Any, parameter: Any) -> tuple[Tensor, int] | None:
     return None if mapping is None else (mapping.get_hp_fragment(), mapping.lp_fragment_address.start)
 
 
-def _own_pieces(engine: Any, tensors: list[PublishedTensor], flats: list[Tensor]) -> list[Piece]:
-    pieces = []
+def _own_slices(engine: Any, tensors: list[HfTensor], flats: list[Tensor]) -> list[TensorSlice]:
+    slices = []
     for index, tensor in enumerate(tensors):
         if not (fragment := _local_fragment(engine, engine.module.get_parameter(tensor.parameter))):
             continue
@@ -74,16 +74,16 @@ def _own_pieces(engine: Any, tensors: list[PublishedTensor], flats: list[Tensor]
             (number,) = (at for at, flat in enumerate(flats) if 0 <= view.data_ptr() - flat.data_ptr() < flat.nbytes)
             shift = (view.data_ptr() - flats[number].data_ptr()) // view.element_size() - first
             in_tensor = slice(start - tensor.start, stop - tensor.start)
-            pieces.append(Piece(index, engine.global_rank, number, slice(start + shift, stop + shift), in_tensor))
-    return pieces
+            slices.append(TensorSlice(index, engine.global_rank, number, slice(start + shift, stop + shift), in_tensor))
+    return slices
 
 
-def locate_pieces(engine: Any, tensors: list[PublishedTensor], ranks: Ranks) -> Layout:
+def locate_slices(engine: Any, tensors: list[HfTensor], ranks: Ranks) -> Layout:
     """Every rank must call it."""
     flats = _partitions(engine)
-    own = _own_pieces(engine, tensors, flats)
-    of_all_ranks: list[list[Piece]] = ranks.from_all(own)
-    by_tensor: list[list[Piece]] = [[] for _ in tensors]
-    for piece in sorted((piece for pieces in of_all_ranks for piece in pieces), key=lambda one: one.in_tensor.start):
-        by_tensor[piece.index].append(piece)
+    own = _own_slices(engine, tensors, flats)
+    of_all_ranks: list[list[TensorSlice]] = ranks.all_gather(own)
+    by_tensor: list[list[TensorSlice]] = [[] for _ in tensors]
+    for part in sorted((part for slices in of_all_ranks for part in slices), key=lambda one: one.in_tensor.start):
+        by_tensor[part.index].append(part)
     return Layout(flats, own, by_tensor)

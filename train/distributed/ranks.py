@@ -37,29 +37,29 @@ class Ranks:
     host: str = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def note_progress(self) -> None:
         self.progress += 1
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over all ranks, in place."""
         self.note_progress()
         dist.all_reduce(tensor)
         return tensor
 
     def any(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether some rank has raised it."""
-        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
+        return self.all_reduce(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
-    def from_first(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """Rank 0's value, on every rank."""
         box = [value]
         dist.broadcast_object_list(box, device=self.device)
         return box[0]
 
-    def from_all(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Each rank's value, on every rank."""
         values = [None] * self.size
         dist.all_gather_object(values, value)
@@ -67,11 +67,11 @@ class Ranks:
 
     def first_problem(self, problem: str | None) -> str | None:
         """The lowest rank's problem, on every rank, or None if no rank has one."""
-        problems = self.from_all(problem)
+        problems = self.all_gather(problem)
         return next((f"rank {rank}: {one}" if rank else one for rank, one in enumerate(problems) if one), None)
 
-    def wait_for_all(self) -> None:
-        self.sum(torch.zeros(1, device=self.device)).item()
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(1, device=self.device)).item()
 
     def stop_if_asked(self) -> None:
         """For start-up, when there is nothing to save. USR1 waits for a step, so that a requeued job gets somewhere."""

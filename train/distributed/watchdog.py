@@ -59,7 +59,7 @@ def _diagnose(ranks: Ranks) -> str:
 def _watch(ranks: Ranks, limit: float, done: threading.Event) -> None:
     # Counting turns rather than reading a clock, so that time spent suspended is no hang.
     stages, stalled = -1, 0.0
-    patience = limit + (0 if ranks.is_first else 5 * _BEAT_SECONDS)  # if it can, rank 0 speaks for all
+    patience = limit + (0 if ranks.is_rank_zero else 5 * _BEAT_SECONDS)  # if it can, rank 0 speaks for all
     while not done.wait(_BEAT_SECONDS):
         stalled = stalled + _BEAT_SECONDS if ranks.progress == stages else 0.0
         stages = ranks.progress

@@ -36,7 +36,7 @@ class Health:
 
     def note_update(self, step: int, skipped: bool, fp16: bool, settings: HealthSettings) -> None:
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        if self.skipped_in_a_row >= settings.max_skips + fp16 * _FP16_SETTLING_STEPS:
+        if self.skipped_in_a_row >= settings.max_skips + (_FP16_SETTLING_STEPS if fp16 else 0):
             cause = f"the gradient was not finite for {self.skipped_in_a_row} steps in a row (health.max_skips)"
             raise UserError(f"step {step}: {cause}. {_REMEDY}")
         if skipped and not fp16:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bertforge.model.config import BertConfig
-from bertforge.train.data.order import Share
+from bertforge.train.data.order import RankBatch
 from bertforge.train.hardware import training_flops
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ class SpeedMeter:
         self._started = self._tokens = self._flops = self._seconds = self._waited = 0.0
         self._all_tokens, self._all_seconds, self._clock_started = 0, 0.0, time.perf_counter()
 
-    def timed(self, shares: Iterable[Share]) -> Iterator[Share]:
+    def timed(self, batches: Iterable[RankBatch]) -> Iterator[RankBatch]:
         self._started = time.perf_counter()
-        for share in shares:
+        for batch in batches:
             self._waited += time.perf_counter() - self._started
-            yield share
+            yield batch
             self._started = time.perf_counter()
 
     def count_step(self, lengths: np.ndarray, masked: int) -> None:

@@ -33,9 +33,11 @@ def _pretraining(rows: list[Row], unigram: float) -> Finding:
     stands = f"The {kind} masked-LM loss is {loss:.2f}, and word frequencies alone give {unigram:.2f}."
     if training[-1] > training.min() + _DIVERGED:
         rose = f"the masked-LM loss rose from {training.min():.2f} to {training[-1]:.2f}"
-        return Finding("bad", f"Diverged: {rose}. Branch from an earlier checkpoint with a lower rate.")
+        return Finding("bad", f"Diverged: {rose}. Branch from an earlier checkpoint with a lower optimizer.lr.")
     if loss > unigram - NEAR_UNIGRAM:
-        return Finding("bad", f"Not using context yet. {stands} If the warm-up is over, check the rate and the data.")
+        return Finding(
+            "bad", f"Not using context yet. {stands} If the warm-up is over, check optimizer.lr and the data."
+        )
     if loss > unigram - _BAG_OF_WORDS:
         return Finding("warning", f"On the plateau where word order is ignored. {stands} Train on, or try recipe=fast.")
     return Finding("good", f"Learning from context. {stands}")
@@ -46,7 +48,7 @@ def _fine_tuning(rows: list[Row]) -> Finding:
     course = f"the training loss went from {losses[0]:.3g} to {losses[-1]:.3g}"
     if losses[-1] < 0.95 * losses[0]:
         return Finding("good", f"Learning: {course}.")
-    return Finding("bad", f"Not learning: {course}. Check the rate and the labels.")
+    return Finding("bad", f"Not learning: {course}. Check optimizer.lr and the labels.")
 
 
 def judge(rows: list[Row]) -> list[Finding]:
@@ -54,7 +56,9 @@ def judge(rows: list[Row]) -> list[Finding]:
     steps = [row for row in rows if "loss" in row]
     if steps and steps[-1]["loss"] is None:
         return [
-            Finding("bad", "Diverged: the loss is not finite. Branch from an earlier checkpoint with a lower rate.")
+            Finding(
+                "bad", "Diverged: the loss is not finite. Branch from an earlier checkpoint with a lower optimizer.lr."
+            )
         ]
     if len(series(rows, "loss")) < _FEWEST_ROWS:
         return [Finding("warning", "Too early to tell: the run has logged fewer than three steps.")]

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from bertforge.kernels.sequences import to_device
 from bertforge.kernels.sets import Kernels
 from bertforge.model.pretraining import loss_sums
-from bertforge.preprocessing.draws import draw
+from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.ragged import from_arrow, to_arrow
 from bertforge.preprocessing.rows.masks import Masking
 from bertforge.preprocessing.shards.format import ShardSet
 from bertforge.train.data.fresh_masks import with_fresh_masks
-from bertforge.train.data.loader import read_share, to_micro_batch
-from bertforge.train.data.order import Share, rows_at
+from bertforge.train.data.loader import collate, read_batch
+from bertforge.train.data.order import RankBatch, rows_at
 from bertforge.train.data.short_rows import cut_rows, longest_row
 from bertforge.train.distributed.engine import Engine
 from bertforge.train.distributed.ranks import Ranks
@@ -26,12 +26,12 @@ from bertforge.train.settings import ShortRowSettings
 _VALIDATION_ROWS = 16384  # read at a time
 
 
-class MaskedLoss:
+class MaskedLmLoss:
     def __init__(self, seq_len: int, mask_rate: float) -> None:
         self.seq_len, self.mask_rate = seq_len, mask_rate
 
-    def largest_part(self, rows: int, most_tokens: int) -> pa.Table:
-        rows = min(rows, most_tokens // self.seq_len)
+    def largest_micro_batch(self, rows: int, max_tokens: int) -> pa.Table:
+        rows = min(rows, max_tokens // self.seq_len)
         lengths = np.full(rows, self.seq_len)
         counts = np.full(rows, min(self.seq_len, int(1.1 * self.mask_rate * self.seq_len) + 1))
         positions = to_arrow(np.tile(np.arange(counts[0]), rows), counts)
@@ -39,13 +39,13 @@ class MaskedLoss:
         columns |= {"masked_positions": positions, "masked_ids": to_arrow(np.ones(counts.sum(), int), counts)}
         return pa.table(columns | {"next_sentence_label": np.zeros(rows, np.int8)})
 
-    def tokens_in(self, part: pa.Table) -> int:
-        return len(from_arrow(part["input_ids"])[0])
+    def tokens_in(self, micro_batch: pa.Table) -> int:
+        return len(from_arrow(micro_batch["input_ids"])[0])
 
     def loss_sums(
-        self, model: nn.Module, kernels: Kernels, part: pa.Table, device: torch.device
+        self, model: nn.Module, kernels: Kernels, micro_batch: pa.Table, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        micro = to_micro_batch(part, device)
+        micro = collate(micro_batch, device)
         return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[float]) -> Metrics:
@@ -57,13 +57,13 @@ class MaskedLoss:
         return metrics
 
 
-class MaskedRows(MaskedLoss):
+class MaskedLmObjective(MaskedLmLoss):
     """Without a `masking` it trains on the shards' own masks. Validation always does, and on whole rows."""
 
     def __init__(self, shards: ShardSet, seed: int, masking: Masking | None, short_rows: ShortRowSettings) -> None:
         super().__init__(shards.seq_len, max(shards.settings["mask_rate"], masking.rate if masking else 0))
         self.shards, self._masking, self._short_rows = shards, masking, short_rows
-        self._seed = int(draw(seed, shards.seq_len)[0])
+        self._seed = int(hash64(seed, shards.seq_len)[0])
         self.fingerprint, self.can_validate = shards.fingerprint, bool(shards.validation)
         self.unigram_loss: float | None = shards.unigram_loss
 
@@ -85,28 +85,28 @@ class MaskedRows(MaskedLoss):
     def first_lengths(self, count: int) -> np.ndarray:
         return self.shards.train.lengths(self.rows_from(0, count))
 
-    def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
+    def read_batch(self, place: int, count: int, progress: float, ranks: Ranks, max_tokens: int) -> RankBatch:
         longest = longest_row(self._short_rows, progress, self.seq_len)
 
         def edit(rows: pa.Table, places: np.ndarray) -> pa.Table:
             if self._masking:
-                rows = with_fresh_masks(rows, draw(self._seed, place + places), self._masking, self.shards.tokenizer)
+                rows = with_fresh_masks(rows, hash64(self._seed, place + places), self._masking, self.shards.tokenizer)
             return cut_rows(rows, longest) if longest < self.seq_len else rows
 
-        return read_share(self.shards.train, self.rows_from(place, count), ranks, most_tokens, edit)
+        return read_batch(self.shards.train, self.rows_from(place, count), ranks, max_tokens, edit)
 
     @torch.no_grad()
-    def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation:
+    def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation:
         """Over every row exactly once."""
         split, sums, counts = self.shards.validation, [], []
         engine.model.eval()
         for rows in np.array_split(np.arange(len(split)), -(-len(split) // _VALIDATION_ROWS)):
-            share = read_share(split, rows, ranks, most_tokens)
-            counts.append(share.counts)
-            for part in share.parts:
+            batch = read_batch(split, rows, ranks, max_tokens)
+            counts.append(batch.counts)
+            for micro_batch in batch.micro_batches:
                 ranks.note_progress()
-                sums.append(torch.stack(self.loss_sums(engine.model, engine.kernels, part, ranks.device)))
-        losses, correct = ranks.sum(torch.stack(sums).double().sum(0)).tolist()
-        metrics = self.metrics(losses, correct, ranks.sum(to_device(np.sum(counts, 0), ranks.device)).tolist())
+                sums.append(torch.stack(self.loss_sums(engine.model, engine.kernels, micro_batch, ranks.device)))
+        losses, correct = ranks.all_reduce(torch.stack(sums).double().sum(0)).tolist()
+        metrics = self.metrics(losses, correct, ranks.all_reduce(to_device(np.sum(counts, 0), ranks.device)).tolist())
         summary = f"masked-LM loss {metrics['mlm_loss']:.3f}, accuracy {100 * (metrics['mlm_accuracy'] or 0):.1f}%"
         return Validation(metrics, metrics["mlm_loss"] or None, summary)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bertforge.kernels.sets import Kernels
-from bertforge.train.data.order import Share
+from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed.engine import Engine
 from bertforge.train.distributed.ranks import Ranks
 
@@ -19,7 +19,7 @@ Metrics = dict[str, float | None]
 @dataclass(frozen=True)
 class Validation:
     metrics: Metrics
-    badness: float | None  # what the best step has least of
+    loss: float | None  # the best step has the lowest; for a task, minus its main score
     summary: str
 
 
@@ -29,12 +29,14 @@ class Loss(Protocol):
     seq_len: int  # most tokens in a sequence
     mask_rate: float  # share of the tokens that reach the vocabulary head
 
-    def largest_part(self, rows: int, most_tokens: int) -> Any:
+    def largest_micro_batch(self, rows: int, max_tokens: int) -> Any:
         """A micro-batch of at most `rows` rows that takes as much memory as any."""
 
-    def tokens_in(self, part: Any) -> int: ...
+    def tokens_in(self, micro_batch: Any) -> int: ...
 
-    def loss_sums(self, model: nn.Module, kernels: Kernels, part: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    def loss_sums(
+        self, model: nn.Module, kernels: Kernels, micro_batch: Any, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
         """For each of the losses, (its sum, the correct predictions)."""
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[float]) -> Metrics: ...
@@ -53,7 +55,7 @@ class Objective(Loss, Protocol):
     def first_lengths(self, count: int) -> np.ndarray:
         """Of the rows of the first batch, if it has so many."""
 
-    def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
-        """Of the batch that follows `place` rows taken, when the share `progress` of the phase is done."""
+    def read_batch(self, place: int, count: int, progress: float, ranks: Ranks, max_tokens: int) -> RankBatch:
+        """This rank's part of the `count` rows after the first `place`. `progress` runs from 0 to 1 in a phase."""
 
-    def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation: ...
+    def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation: ...

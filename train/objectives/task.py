@@ -17,7 +17,7 @@ from bertforge.model.heads import task_loss
 from bertforge.tasks.data.examples import Dataset, Task
 from bertforge.tasks.data.rows import Rows
 from bertforge.tasks.scoring import main_scores
-from bertforge.train.data.order import Share, share_out
+from bertforge.train.data.order import RankBatch, split_batch
 from bertforge.train.distributed.engine import Engine
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.objectives.objective import Metrics, Validation
@@ -30,12 +30,12 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
-def _parts(rows: Rows, chosen: np.ndarray, ranks: Ranks, most_tokens: int) -> list[np.ndarray]:
-    cuts = share_out(rows.row_lengths[chosen], ranks.size, most_tokens)[ranks.rank]
+def _micro_batches(rows: Rows, chosen: np.ndarray, ranks: Ranks, max_tokens: int) -> list[np.ndarray]:
+    cuts = split_batch(rows.row_lengths[chosen], ranks.size, max_tokens)[ranks.rank]
     return [chosen[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
-class TaskRows:
+class TaskObjective:
     mask_rate = 0.0
     unigram_loss: float | None = None
     can_validate = True
@@ -43,8 +43,8 @@ class TaskRows:
     def __init__(self, task: Task, head: Head, train: Rows, dev: Dataset, dev_rows: Rows, seed: int) -> None:
         self.train, self.seq_len = train, head.max_len
         self._task, self._head, self._dev, self._dev_rows, self._seed = task, head, dev, dev_rows, seed
-        parts = (np.asarray(part).tobytes() for rows in (train, dev_rows) for part in (rows.ids, rows.targets))
-        self.fingerprint = hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+        arrays = (train.ids, train.targets, dev_rows.ids, dev_rows.targets)
+        self.fingerprint = hashlib.sha256(b"".join(np.asarray(one).tobytes() for one in arrays)).hexdigest()[:16]
 
     def describe(self, rows: int) -> str:
         return f"{rows / len(self.train):.3g} epochs over {len(self.train):,} rows"
@@ -56,48 +56,54 @@ class TaskRows:
         """From an endless stream of epochs. A task's file may be sorted by label, so each is shuffled whole."""
         epoch, start = divmod(place, len(self.train))
         taken = _epoch_order(len(self.train), self._seed, epoch)[start : start + count]
-        return (
-            taken if len(taken) == count else np.append(taken, self.rows_from(place + len(taken), count - len(taken)))
-        )
+        if len(taken) == count:
+            return taken
+        return np.append(taken, self.rows_from(place + len(taken), count - len(taken)))
 
     def first_lengths(self, count: int) -> np.ndarray:
         return self.train.row_lengths[self.rows_from(0, count)]
 
-    def read_share(self, place: int, count: int, progress: float, ranks: Ranks, most_tokens: int) -> Share:
+    def read_batch(self, place: int, count: int, progress: float, ranks: Ranks, max_tokens: int) -> RankBatch:
         chosen = self.rows_from(place, count)
-        parts = _parts(self.train, chosen, ranks, most_tokens)
-        targets = self.train.targets_of(np.concatenate(parts))
+        micro_batches = _micro_batches(self.train, chosen, ranks, max_tokens)
+        targets = self.train.targets_of(np.concatenate(micro_batches))
         counted = np.count_nonzero(targets != IGNORED) if self.train.by_token else len(targets)
-        return Share(parts, [int(counted)], self.train.row_lengths[chosen])
+        return RankBatch(micro_batches, [int(counted)], self.train.row_lengths[chosen])
 
-    def largest_part(self, rows: int, most_tokens: int) -> np.ndarray:
+    def largest_micro_batch(self, rows: int, max_tokens: int) -> np.ndarray:
         longest = np.argsort(-self.train.row_lengths)[:rows]
-        return longest[: max(np.searchsorted(self.train.row_lengths[longest].cumsum(), most_tokens, "right"), 1)]
+        return longest[: max(np.searchsorted(self.train.row_lengths[longest].cumsum(), max_tokens, "right"), 1)]
 
-    def tokens_in(self, part: np.ndarray) -> int:
-        return int(self.train.row_lengths[part].sum())
+    def tokens_in(self, micro_batch: np.ndarray) -> int:
+        return int(self.train.row_lengths[micro_batch].sum())
 
     def loss_sums(
-        self, model: nn.Module, kernels: Kernels, part: np.ndarray, device: torch.device
+        self, model: nn.Module, kernels: Kernels, micro_batch: np.ndarray, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        rows = part if len(part) else _FILLER
+        rows = micro_batch if len(micro_batch) else _FILLER
         batch, targets = self.train.batch(rows, device), to_device(self.train.targets_of(rows), device)
         loss, correct = task_loss(self._head, model(batch), batch, targets)
-        return loss[None] * bool(len(part)), correct[None] * bool(len(part))
+        weight = 1 if len(micro_batch) else 0  # the filler's
+        return loss[None] * weight, correct[None] * weight
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[float]) -> Metrics:
         accuracy = {} if self._head.is_regression else {"accuracy": 100 * correct[0] / max(counts[0], 1)}
         return {"loss": losses[0] / max(counts[0], 1), **accuracy}
 
     @torch.no_grad()
-    def validate(self, engine: Engine, most_tokens: int, ranks: Ranks) -> Validation:
+    def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation:
         rows, own = self._dev_rows, []
         engine.model.eval()
-        for part in _parts(rows, np.arange(len(rows)), ranks, most_tokens):
+        for micro_batch in _micro_batches(rows, np.arange(len(rows)), ranks, max_tokens):
             ranks.note_progress()
-            logits = engine.model(rows.batch(part if len(part) else _FILLER, ranks.device)).float().cpu().numpy()
-            own.append(logits if len(part) else logits[:0])
-        everyone = ranks.from_all(np.nan_to_num(np.concatenate(own)))
+            logits = (
+                engine.model(rows.batch(micro_batch if len(micro_batch) else _FILLER, ranks.device))
+                .float()
+                .cpu()
+                .numpy()
+            )
+            own.append(logits if len(micro_batch) else logits[:0])
+        everyone = ranks.all_gather(np.nan_to_num(np.concatenate(own)))
         predictions = self._task.decode(self._dev, rows, np.concatenate(everyone), self._head)
         scores = main_scores(self._task.score(self._dev, predictions, self._head))
         summary = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())

@@ -1,7 +1,7 @@
 """LAMB that is exact under ZeRO.
 
 LAMB scales each tensor's update by |weights| / |update|. ZeRO hands an optimizer flat slices that cut across tensors,
-so a stock LAMB takes the wrong norms. This one sums each published tensor's squares over the ranks that hold it.
+so a stock LAMB takes the wrong norms. This one sums each Hugging Face tensor's squares over the ranks that hold it.
 """
 
 from collections.abc import Callable, Mapping
@@ -31,8 +31,8 @@ class PartitionedLamb(torch.optim.Optimizer):
 
     def bind(self, layout: Layout) -> None:
         for number, flat in enumerate(layout.partitions):
-            pieces = [piece for piece in layout.own if piece.partition == number]
-            slices, tensors = [piece.in_flat for piece in pieces], [piece.index for piece in pieces]
+            own = [part for part in layout.own if part.partition == number]
+            slices, tensors = [part.in_flat for part in own], [part.index for part in own]
             self._segments[flat] = Segments(slices, tensors, len(layout.by_tensor), flat.device)
 
     @torch.no_grad()

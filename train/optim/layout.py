@@ -6,8 +6,8 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Piece:
-    """The part of a published tensor that one rank holds."""
+class TensorSlice:
+    """The part of a Hugging Face tensor that one rank holds."""
 
     index: int  # of the tensor, in the list that was located
     rank: int
@@ -23,5 +23,5 @@ class Piece:
 @dataclass(frozen=True)
 class Layout:
     partitions: list[Tensor]  # this rank's fp32 weights, which are also the keys of their optimizer state
-    own: list[Piece]
-    by_tensor: list[list[Piece]]  # of all ranks, in the order of the tensor's elements
+    own: list[TensorSlice]
+    by_tensor: list[list[TensorSlice]]  # of all ranks, in the order of the tensor's elements

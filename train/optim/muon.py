@@ -1,7 +1,7 @@
 """Muon for the layers' matrices and AdamW for the rest, exact under ZeRO.
 
 Muon replaces a matrix's momentum by the nearest orthogonal matrix. ZeRO's flat slices cut across matrices, so the ranks
-first put those that are cut together again. Updates are scaled to the size of AdamW's, so that one rate serves both.
+first put those that are cut together again. Updates are scaled to the size of AdamW's, so that one lr serves both.
 """
 
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bertforge.model.published import PublishedTensor
-from bertforge.train.optim.layout import Layout, Piece
+from bertforge.model.hf_names import HfTensor
+from bertforge.train.optim.layout import Layout, TensorSlice
 
 _ADAMW_UPDATE_SIZE = 0.2
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5  # Keller Jordan's coefficients
@@ -31,51 +31,51 @@ def orthogonalized(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tens
 
 
 class PartitionedMuon(torch.optim.AdamW):
-    """Some groups hold exactly the layers' matrices, and as `muon` their multiple of the rate. The others have None."""
+    """Some groups hold exactly the layers' matrices, and as `muon` their multiple of the lr. The others have None."""
 
-    def bind(self, layout: Layout, tensors: list[PublishedTensor], dtype: torch.dtype) -> None:
+    def bind(self, layout: Layout, tensors: list[HfTensor], dtype: torch.dtype) -> None:
         self._partitions, self._dtype = layout.partitions, dtype
-        matrices = [pieces for pieces, tensor in zip(layout.by_tensor, tensors, strict=True) if tensor.is_layer_matrix]
-        self._any_is_cut = any(len(pieces) > 1 for pieces in matrices)
-        own = [piece for piece in layout.own if tensors[piece.index].is_layer_matrix]
-        self._by_shape: dict[tuple[int, ...], list[Piece]] = {}
-        # For each other rank, (our piece, its piece) of the matrices that both hold a part of.
-        self._shared: list[list[tuple[Piece, Piece]]] = [[] for _ in range(dist.get_world_size())]
-        for piece in own:
-            self._by_shape.setdefault(tensors[piece.index].shape, []).append(piece)
-            for other in layout.by_tensor[piece.index]:
-                if other.rank != piece.rank:
-                    self._shared[other.rank].append((piece, other))
+        matrices = [slices for slices, tensor in zip(layout.by_tensor, tensors, strict=True) if tensor.is_layer_matrix]
+        self._any_is_cut = any(len(slices) > 1 for slices in matrices)
+        own = [part for part in layout.own if tensors[part.index].is_layer_matrix]
+        self._by_shape: dict[tuple[int, ...], list[TensorSlice]] = {}
+        # For each other rank, (our slice, its slice) of the matrices that both hold a part of.
+        self._shared: list[list[tuple[TensorSlice, TensorSlice]]] = [[] for _ in range(dist.get_world_size())]
+        for part in own:
+            self._by_shape.setdefault(tensors[part.index].shape, []).append(part)
+            for other in layout.by_tensor[part.index]:
+                if other.rank != part.rank:
+                    self._shared[other.rank].append((part, other))
 
-    def _direction(self, piece: Piece) -> Tensor:
-        gradient = self._partitions[piece.partition].grad
+    def _direction(self, part: TensorSlice) -> Tensor:
+        gradient = self._partitions[part.partition].grad
         assert gradient is not None
-        return gradient[piece.in_flat]
+        return gradient[part.in_flat]
 
-    def _exchange_cut_matrices(self) -> dict[int, list[tuple[Piece, Tensor]]]:
-        """The other ranks' pieces of the directions, by tensor, in one collective."""
+    def _exchange_cut_matrices(self) -> dict[int, list[tuple[TensorSlice, Tensor]]]:
+        """The other ranks' slices of the directions, by tensor, in one collective."""
         pairs, nothing = [pair for pairs in self._shared for pair in pairs], self._partitions[0].new_empty(0)
         sent = torch.cat([nothing, *(self._direction(ours) for ours, _ in pairs)])
         received = sent.new_empty(sum(theirs.size for _, theirs in pairs))
         sent_sizes = [sum(ours.size for ours, _ in pairs) for pairs in self._shared]
         received_sizes = [sum(theirs.size for _, theirs in pairs) for pairs in self._shared]
         dist.all_to_all_single(received, sent, received_sizes, sent_sizes)
-        by_tensor: dict[int, list[tuple[Piece, Tensor]]] = {}
+        by_tensor: dict[int, list[tuple[TensorSlice, Tensor]]] = {}
         for (_, theirs), values in zip(pairs, received.split([theirs.size for _, theirs in pairs]), strict=True):
             by_tensor.setdefault(theirs.index, []).append((theirs, values))
         return by_tensor
 
     def _step_matrices(self, lr: float) -> None:
         of_others = self._exchange_cut_matrices() if self._any_is_cut else {}
-        for shape, pieces in self._by_shape.items():
+        for shape, slices in self._by_shape.items():
             in_order = []
-            for piece in pieces:
-                parts = [(piece, self._direction(piece)), *of_others.get(piece.index, ())]
+            for part in slices:
+                parts = [(part, self._direction(part)), *of_others.get(part.index, ())]
                 in_order += [values for _, values in sorted(parts, key=lambda part: part[0].in_tensor.start)]
             updates = orthogonalized(torch.cat(in_order).view(-1, *shape), self._dtype).flatten(1).float()
             torch._foreach_sub_(
-                [self._partitions[piece.partition][piece.in_flat] for piece in pieces],
-                [update[piece.in_tensor] for piece, update in zip(pieces, updates, strict=True)],
+                [self._partitions[part.partition][part.in_flat] for part in slices],
+                [update[part.in_tensor] for part, update in zip(slices, updates, strict=True)],
                 alpha=lr * _ADAMW_UPDATE_SIZE * max(shape) ** 0.5,
             )
 

@@ -32,23 +32,23 @@ def _find_or_tune(tuner: Tuner, stored: list[Tuning], seconds: float, ranks: Ran
     names = {operation: [one.name for one in own] for operation, own in tuner.candidates.items()}
     cache = cache_file([tuner.conditions, hardware.versions(), names])
     earlier = {}
-    if ranks.is_first:
+    if ranks.is_rank_zero:
         earlier["as in tuning.json"] = next((one for one in stored if one.conditions == tuner.conditions), None)
         earlier[f"as cached in {cache}"] = read_cached(cache)
-    for origin, tuning in ranks.from_first(earlier).items():
+    for origin, tuning in ranks.broadcast(earlier).items():
         if tuning and not (objection := tuner.objection(tuning)):
             return tuning, origin
         if tuning:
             log.warning("the kernels cannot be chosen %s: %s", origin, objection)
 
     log.info("tuning for length %d, for up to %.0f s", tuner.conditions["seq_len"], seconds)
-    tuning = ranks.from_first(tuner.tune(seconds))
+    tuning = ranks.broadcast(tuner.tune(seconds))
     for operation, trials in tuning.trials.items():
         for trial in trials:
             if trial.problem not in (None, OUT_OF_TIME):
                 log.warning("tuning dropped %s %s: %s", OPERATIONS.get(operation, operation), trial.name, trial.problem)
     # If time ran out, the next run gets further, as Triton keeps what it has compiled.
-    if ranks.is_first and tuning.is_complete:
+    if ranks.is_rank_zero and tuning.is_complete:
         write_cached(cache, tuning)
     return tuning, f"tuned in {tuning.seconds:.0f} s" + ("" if tuning.is_complete else ", with some candidates untried")
 
@@ -56,7 +56,7 @@ def _find_or_tune(tuner: Tuner, stored: list[Tuning], seconds: float, ranks: Ran
 def choose(jobs: list[Job], untuned: Kernels, tune: bool, stored: list[Tuning], ranks: Ranks) -> list[Choice]:
     """A job is a phase. `stored` are the run's earlier tunings, which only rank 0 needs to have."""
     if not tune:
-        return [Choice(untuned, job.untuned_size(job.kind, ranks)) for job in jobs]
+        return [Choice(untuned, job.untuned_size(job.compute, ranks)) for job in jobs]
     choices, deadline = [], time.monotonic() + SECONDS
     for done, job in enumerate(jobs):
         seconds = max(0.0, deadline - time.monotonic()) / (len(jobs) - done)

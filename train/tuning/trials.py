@@ -89,7 +89,7 @@ class Trials:
             outcome = describe_failure(failure)
         if isinstance(outcome, str):
             release_memory(self._ranks.device)  # what a failed pass had allocated
-        outcomes = self._ranks.from_all(outcome)
+        outcomes = self._ranks.all_gather(outcome)
         self._longest[kind] = max(longest, time.monotonic() - started)
         for rank, problem in enumerate(outcomes):
             if isinstance(problem, str):

@@ -16,8 +16,8 @@ from bertforge.kernels.selection.candidates import Candidate, candidates_for
 from bertforge.kernels.selection.self_check import LONGEST, OPERATIONS, Case, cases_of, random_arguments
 from bertforge.kernels.sets import Kernels
 from bertforge.model.config import BertConfig
+from bertforge.model.hf_names import count_parameters
 from bertforge.model.huggingface import Model, build_model
-from bertforge.model.published import count_parameters
 from bertforge.train import hardware
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.objectives.objective import Loss
@@ -33,19 +33,19 @@ class Job:
     """A phase, as far as its speed goes."""
 
     config: BertConfig
-    kind: hardware.StepKind
+    compute: hardware.ComputeSetup
     loss: Loss
     lengths: np.ndarray  # of one batch's rows, over all ranks
     micro_batch_tokens: int | None = None  # the user's, if they chose
     frozen: tuple[str, ...] = ()
 
-    def fitting_size(self, kind: hardware.StepKind, ranks: Ranks) -> int:
-        return hardware.fitting_tokens(self.config, self.loss.seq_len, self.loss.mask_rate, kind, ranks)
+    def fitting_size(self, compute: hardware.ComputeSetup, ranks: Ranks) -> int:
+        return hardware.fitting_tokens(self.config, self.loss.seq_len, self.loss.mask_rate, compute, ranks)
 
-    def untuned_size(self, kind: hardware.StepKind, ranks: Ranks) -> int:
+    def untuned_size(self, compute: hardware.ComputeSetup, ranks: Ranks) -> int:
         if self.micro_batch_tokens:
             return self.micro_batch_tokens
-        return max(self.loss.seq_len, min(self.fitting_size(kind, ranks), hardware.MOST_TOKENS[kind.device]))
+        return max(self.loss.seq_len, min(self.fitting_size(compute, ranks), hardware.MAX_TOKENS[compute.device]))
 
 
 class Tuner:
@@ -53,21 +53,21 @@ class Tuner:
 
     def __init__(self, job: Job, untuned: Kernels, ranks: Ranks) -> None:
         self._job, self._untuned, self._ranks = job, untuned, ranks
-        self._work = job.config.workload(job.kind.dtype)
+        self._work = job.config.workload(job.compute.dtype)
         self.candidates = candidates_for(untuned, self._work, job.loss.seq_len, ranks.device)
-        usual = job.untuned_size(job.kind, ranks)
+        usual = job.untuned_size(job.compute, ranks)
         # The usual size comes first. Those beyond a rank's share of the batch give one and the same micro-batch.
         self._sizes: dict[int, int] = {}
-        fitting = job.fitting_size(job.kind, ranks)
+        fitting = job.fitting_size(job.compute, ranks)
         others = [size for size in (2 * usual, usual // 2) if job.loss.seq_len <= size <= fitting]
         for size in [usual] if job.micro_batch_tokens else [usual, *others]:
-            if (tokens := job.loss.tokens_in(self._part(size))) not in self._sizes.values():
+            if (tokens := job.loss.tokens_in(self._micro_batch(size))) not in self._sizes.values():
                 self._sizes[size] = tokens
         self.conditions: dict[str, Any] = {
-            "device": sorted(set(ranks.from_all(hardware.device_name(ranks.device)))),
-            "precision": str(job.kind.dtype).removeprefix("torch."),
+            "device": sorted(set(ranks.all_gather(hardware.device_name(ranks.device)))),
+            "precision": str(job.compute.dtype).removeprefix("torch."),
             "kernels": untuned.name,
-            "activation_checkpointing": job.kind.recompute,
+            "activation_checkpointing": job.compute.recompute,
             **{name: getattr(job.config, name) for name in ("layers", "hidden", "heads", "intermediate", "vocab_size")},
             "dropout": self._work.dropout,
             "head": job.config.head.kind,
@@ -77,9 +77,9 @@ class Tuner:
             "micro_batches": {str(size): tokens for size, tokens in self._sizes.items()},
         }
 
-    def _part(self, size: int) -> Any:
+    def _micro_batch(self, size: int) -> Any:
         rows = -(-len(self._job.lengths) // self._ranks.size)
-        return self._job.loss.largest_part(rows, max(size, self._job.loss.seq_len))
+        return self._job.loss.largest_micro_batch(rows, max(size, self._job.loss.seq_len))
 
     def _chosen(self, names: dict[str, str]) -> dict[str, Candidate]:
         return {
@@ -98,8 +98,8 @@ class Tuner:
 
     @staticmethod
     def _problem(candidate: Candidate, cases: list[Case]) -> str | None:
-        verdicts = (case.check(candidate.function) for case in cases if not (case.dropout and candidate.is_pytorch))
-        return next((verdict.problem for verdict in verdicts if verdict.problem), None)
+        checks = (case.check(candidate.function) for case in cases if not (case.dropout and candidate.is_pytorch))
+        return next((check.problem for check in checks if check.problem), None)
 
     def objection(self, tuning: Tuning) -> str | None:
         """Why choices that were made earlier cannot be used here, if they cannot."""
@@ -116,8 +116,8 @@ class Tuner:
         lengths = np.minimum(self._job.lengths, self._job.loss.seq_len)[:: self._ranks.size]
         return lengths[: max(1, np.searchsorted(lengths.cumsum(), tokens, "right"))]
 
-    def _time_kernel(self, operation: str, candidate: Candidate, most_tokens: int) -> Timing:
-        lengths, device = self._lengths(most_tokens), self._ranks.device
+    def _time_kernel(self, operation: str, candidate: Candidate, max_tokens: int) -> Timing:
+        lengths, device = self._lengths(max_tokens), self._ranks.device
         scored = max(1, round(lengths.sum() * self._job.loss.mask_rate))
         arguments = random_arguments(operation, self._work, lengths, scored, self._work.dropout, device)
         return Timing(int(lengths.sum()), seconds_of(forward_and_backward(candidate.function, arguments), device))
@@ -159,24 +159,26 @@ class Tuner:
         """With fp32 sums as in training, and a tensor that takes the memory which the optimizer will."""
         job = self._job
         with self._ranks.device:
-            model = build_model(job.config, kernels, {}, job.frozen, job.kind.recompute).to(job.kind.dtype)
+            model = build_model(job.config, kernels, {}, job.frozen, job.compute.recompute).to(job.compute.dtype)
             for parameter in model.parameters():
                 attach_sum(parameter, GradientSum(torch.zeros(parameter.shape)))
-            taken = count_parameters(job.config) * (job.kind.dtype.itemsize + 4)
-            rest = hardware.state_bytes(job.config, job.kind, self._ranks.size) - taken
+            taken = count_parameters(job.config) * (job.compute.dtype.itemsize + 4)
+            rest = hardware.state_bytes(job.config, job.compute, self._ranks.size) - taken
             return model.train(), torch.empty(int(rest), dtype=torch.uint8)
 
     def _try_sizes(self, names: dict[str, str], trials: Trials) -> tuple[int, list[Trial]]:
         job, device, kernels = self._job, self._ranks.device, self.kernels(names)
-        kind = job.kind
+        compute = job.compute
         if any(one.is_pytorch for operation, one in self._chosen(names).items() if operation != "cross_entropy"):
-            kind = dataclasses.replace(kind, kernels="torch")
-        fitting, trial_model = job.fitting_size(kind, self._ranks), cache(partial(self._trial_model, kernels))
+            compute = dataclasses.replace(compute, kernels="torch")
+        fitting, trial_model = job.fitting_size(compute, self._ranks), cache(partial(self._trial_model, kernels))
 
         def time_at(size: int) -> Timing:
-            model, part = trial_model()[0], self._part(size)
-            seconds = seconds_of(lambda: job.loss.loss_sums(model, kernels, part, device)[0].sum().backward(), device)
-            return Timing(job.loss.tokens_in(part), seconds)
+            model, micro_batch = trial_model()[0], self._micro_batch(size)
+            seconds = seconds_of(
+                lambda: job.loss.loss_sums(model, kernels, micro_batch, device)[0].sum().backward(), device
+            )
+            return Timing(job.loss.tokens_in(micro_batch), seconds)
 
         def measure(tokens: int) -> Timing:
             if tokens > fitting and not job.micro_batch_tokens:
@@ -187,7 +189,7 @@ class Tuner:
 
         results = [trials.run(MICRO_BATCH, str(size), partial(measure, tokens)) for size, tokens in self._sizes.items()]
         best = fastest(results)
-        return int(best.name) if best else job.untuned_size(kind, self._ranks), results
+        return int(best.name) if best else job.untuned_size(compute, self._ranks), results
 
     def tune(self, seconds: float) -> Tuning:
         started = time.monotonic()

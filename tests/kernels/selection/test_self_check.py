@@ -33,9 +33,9 @@ def test_the_real_kernels_pass_and_the_generator_is_left_alone(dtype, device):
 def test_a_backward_pass_with_another_mask_is_caught(device, monkeypatch):
     launch = attention_triton._launch
 
-    def reseeded(kernel, *args, draw, **shared):
-        other = dataclasses.replace(draw, seed=draw.seed + (kernel is attention_triton._backward_keys))
-        launch(kernel, *args, draw=other, **shared)
+    def reseeded(kernel, *args, rng, **shared):
+        other = dataclasses.replace(rng, seed=rng.seed + (kernel is attention_triton._backward_keys))
+        launch(kernel, *args, rng=other, **shared)
 
     monkeypatch.setattr(attention_triton, "_launch", reseeded)
     verdicts = check_kernels(TRITON, dataclasses.replace(WORK, dtype=torch.bfloat16), device)

@@ -75,7 +75,7 @@ def test_the_rows_hold_the_text_and_none_of_its_wrapping(name, out, rows_of):
 
 
 def test_chinese_words_are_those_of_the_segmenter_and_are_masked_whole(out, rows_of):
-    pieces, agreed, words = ShardSet(out).tokenizer.pieces, 0, 0
+    pieces, agreed, words = ShardSet(out).tokenizer.tokens, 0, 0
     for row in list(rows_of("chinese"))[:200]:
         text = "".join(pieces[index] if len(pieces[index]) == 1 else " " for index in row["input_ids"])
         for word, start, stop in rjieba.tokenize(text):

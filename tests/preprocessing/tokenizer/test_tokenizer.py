@@ -46,7 +46,7 @@ def test_every_form_of_a_published_tokenizer_gives_the_ids_of_transformers(name,
     published = load(name)
     published.save(tmp_path / "saved")
     (tmp_path / "bare").mkdir()
-    (tmp_path / "bare/vocab.txt").write_text("\r\n".join(published.pieces), "utf-8-sig")
+    (tmp_path / "bare/vocab.txt").write_text("\r\n".join(published.tokens), "utf-8-sig")
     for tokenizer in (published, load(tmp_path / "saved"), load(tmp_path / "bare")):
         ids, lengths = tokenizer.encode(texts)
         assert [part.tolist() for part in np.split(ids, np.cumsum(lengths)[:-1])] == expected
@@ -67,7 +67,7 @@ def test_a_vocabulary_without_a_mask_token_is_refused(tmp_path):
 
 
 def test_vocab_is_repeatable_and_never_overwrites_another(corpus, vocab, tmp_path):
-    assert len(load(vocab)) == 601 and "the" in load(vocab).pieces
+    assert len(load(vocab)) == 601 and "the" in load(vocab).tokens
     bertforge("vocab", f"input={corpus}", f"out={tmp_path}/again", "size=601")
     assert contents(tmp_path / "again") == contents(vocab)
     cased = [f"input={corpus}", "size=601", "lowercase=false"]
@@ -75,7 +75,7 @@ def test_vocab_is_repeatable_and_never_overwrites_another(corpus, vocab, tmp_pat
     assert contents(tmp_path / "again") == contents(vocab)
     shutil.rmtree(tmp_path / "again")
     bertforge("vocab", *cased, f"out={tmp_path}/again")
-    assert "The" in load(tmp_path / "again").pieces
+    assert "The" in load(tmp_path / "again").tokens
 
 
 def make(corpus, out, **settings):
@@ -113,13 +113,13 @@ def test_accents_are_a_setting_of_their_own(lowercase, strip_accents, expected, 
 
 def test_the_trainer_gets_only_the_commonest_words(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(word_counts, "MOST_WORDS", 40)
-    assert {"the", "object"} < set(pieces := make(corpus, tmp_path, size=5000).pieces) and len(pieces) < 200
+    assert {"the", "object"} < set(pieces := make(corpus, tmp_path, size=5000).tokens) and len(pieces) < 200
 
 
 def test_a_published_vocabulary_takes_a_domains_words_and_keeps_its_ids(corpus, tmp_path):
     base = load(name := hub_model("google-bert/bert-base-uncased"))
     grown = make(corpus, tmp_path / "found", extend=name, new_words=50)
-    assert grown.pieces[: len(base)] == base.pieces and len(grown) == len(base) + 50 and "tuple" in grown.pieces
+    assert grown.tokens[: len(base)] == base.tokens and len(grown) == len(base) + 50 and "tuple" in grown.tokens
     (tmp_path / "words").write_text("Imatinib\nthe\n")
-    assert make(None, tmp_path / "told", extend=name, words=str(tmp_path / "words")).pieces[len(base) :] == ["imatinib"]
+    assert make(None, tmp_path / "told", extend=name, words=str(tmp_path / "words")).tokens[len(base) :] == ["imatinib"]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "told").tokenize("Imatinibs") == ["imatinib", "##s"]

@@ -17,7 +17,7 @@ from bertforge.files.errors import UserError
 from bertforge.tasks.api import Bert
 from bertforge.tasks.commands import evaluate, predict
 from bertforge.tasks.data.rows import logits_of
-from bertforge.train.checkpoint.init import Origin
+from bertforge.train.checkpoint.init import InitCheckpoint
 from bertforge.train.commands import finetune
 from bertforge.train.commands.finetune_plan import TaskJob
 from support import ranks
@@ -94,7 +94,7 @@ def test_each_head_learns_and_loads_in_its_stock_class(task, runs, job):
 
     peer, report = STOCK[task][1].from_pretrained(runs / task / "model", output_loading_info=True)
     assert not any(report.values()), report
-    prepared = TaskJob.prepare(settings_of("finetune", *job(task)), tuned := Origin.open(str(runs / task)))
+    prepared = TaskJob.prepare(settings_of("finetune", *job(task)), tuned := InitCheckpoint.open(str(runs / task)))
     assert tuple(peer.config.id2label.values()) == prepared.head.labels or not prepared.head.labels
     rows = prepared.dev_rows
     assert (len(rows) > scores["examples"]) == (task in ("ner", "squad")), "long texts take several windows"
@@ -114,7 +114,7 @@ def test_training_on_two_ranks_matches_a_plain_transformers_loop(runs, job, tmp_
         lines[task] = job(task, *more, f"init={tmp_path}/{task}", f"zero={stage % 3 + 1}", f"out={tmp_path}/{task}-run")
     ranks.on_ranks(2, ranks.finetunes, list(lines.values()))
     for task, line in lines.items():
-        prepared = TaskJob.prepare(settings_of("finetune", *line), Origin.open(str(tmp_path / task)))
+        prepared = TaskJob.prepare(settings_of("finetune", *line), InitCheckpoint.open(str(tmp_path / task)))
         objective, rows = prepared.plan(0, "unused").phases[0].objective, prepared.train
         peer, losses = STOCK[task][1].from_pretrained(tmp_path / task).double(), []
         groups = [
@@ -238,7 +238,7 @@ def test_what_would_give_a_wrong_score_is_refused(runs, job, files, small_model)
     with pytest.raises(UserError, match="by the test labels"):
         TaskJob.prepare(
             settings_of("finetune", *job("ner", f"dev={files}/conll/eng.testb", "select=best")),
-            Origin.open(str(small_model)),
+            InitCheckpoint.open(str(small_model)),
         )
     for init, task, message in (
         (small_model, "ner", "it has none"),

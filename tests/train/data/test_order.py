@@ -7,7 +7,7 @@ import pytest
 from benchmarks.rows import Rows
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.train.data import order
-from bertforge.train.data.order import rows_at, share_out
+from bertforge.train.data.order import rows_at, split_batch
 
 
 @pytest.mark.parametrize("rows", [1, 7, 1024, 1025, 5000])
@@ -51,7 +51,7 @@ def test_the_order_of_a_billion_rows_blocks_says_nothing_of_their_place():
 @pytest.mark.parametrize("ranks", [16, 256])
 def test_at_the_large_recipes_sizes_ranks_differ_by_under_2_percent(batch, seq_len, ranks):
     lengths = Rows.random(batch, seq_len, 10).lengths
-    tokens = np.diff(offsets_of(lengths)[share_out(lengths, ranks, 32768)]).sum(1)
+    tokens = np.diff(offsets_of(lengths)[split_batch(lengths, ranks, 32768)]).sum(1)
     assert tokens.max() < 1.02 * tokens.min()
 
 
@@ -60,7 +60,7 @@ def test_micro_batches_cover_the_batch_once_and_keep_their_limit(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(1, 129, rng.choice([1, 3, 40, 700]))
     ranks, limit = int(rng.integers(1, 9)), int(rng.choice([128, 130, 500, 10**6]))
-    cuts = share_out(lengths, ranks, limit)
+    cuts = split_batch(lengths, ranks, limit)
     assert len(cuts) == ranks and cuts.shape[1] >= 2
     assert [cuts[0, 0], *cuts[:-1, -1], cuts[-1, -1]] == [0, *cuts[1:, 0], len(lengths)]
     tokens = np.diff(offsets_of(lengths)[cuts])

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from bertforge.preprocessing.shards.format import ShardSet, write_manifest, write_shard
-from bertforge.train.data.order import share_out
+from bertforge.train.data.order import split_batch
 from support import ranks
 from support.commands import contents, read_metrics, read_rows
 from support.numerics import relative_error
@@ -76,7 +76,7 @@ def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, small_
 def test_the_number_of_micro_batches_changes_between_those_steps(rank_count, job):
     phase = ranks.plan_of([*job, "out=unused"]).phases[0]
     lengths = (phase.objective.shards.train.lengths(phase.objective.rows_from(12 * step, 12)) for step in range(6))
-    assert len({share_out(own, rank_count, 48).shape[1] for own in lengths}) > 1
+    assert len({split_batch(own, rank_count, 48).shape[1] for own in lengths}) > 1
 
 
 @pytest.mark.parametrize("rank_count", [1, 2])

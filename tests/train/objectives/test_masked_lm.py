@@ -12,7 +12,7 @@ import transformers
 from benchmarks.rows import Rows
 from bertforge.preprocessing.commands import preprocess as shard_job
 from bertforge.preprocessing.settings import PreprocessSettings
-from bertforge.train.data.loader import to_micro_batch
+from bertforge.train.data.loader import collate
 from bertforge.train.distributed.ranks import Ranks
 from support import ranks
 from support.commands import contents, read_metrics, read_rows
@@ -75,8 +75,8 @@ def test_fresh_masks_and_short_rows_keep_the_text_and_do_not_depend_on_the_ranks
     count = len(objective.shards.train)
 
     def batch(place, progress, size=1):
-        shares = (objective.read_share(place, count, progress, Ranks(rank, size, 1, CPU), 9000) for rank in range(size))
-        return pa.concat_tables(part for share in shares for part in share.parts if len(part))
+        shares = (objective.read_batch(place, count, progress, Ranks(rank, size, 1, CPU), 9000) for rank in range(size))
+        return pa.concat_tables(part for share in shares for part in share.micro_batches if len(part))
 
     stored, whole, short = read_rows(shards).take(objective.rows_from(0, count)), batch(0, 1), batch(0, 0)
     assert short.equals(batch(0, 0, size=3))
@@ -87,7 +87,7 @@ def test_fresh_masks_and_short_rows_keep_the_text_and_do_not_depend_on_the_ranks
     assert len(whole_rows.masked) / len(stored_rows.masked) == pytest.approx(2, abs=0.1)
     assert np.isin(stored_rows.masked, whole_rows.masked).mean() == pytest.approx(0.3, abs=0.03)
 
-    cut, uncut = to_micro_batch(short, CPU), to_micro_batch(whole, CPU)
+    cut, uncut = collate(short, CPU), collate(whole, CPU)
     assert short_rows.lengths.max() == 8
     assert all(
         torch.equal(getattr(cut.batch, name), getattr(uncut.batch, name)) for name in ("ids", "positions", "segments")

@@ -15,7 +15,7 @@ from bertforge.model.config import BertConfig
 from bertforge.train import hardware
 from bertforge.train.distributed.placement import Placement
 from bertforge.train.distributed.ranks import join_ranks
-from bertforge.train.objectives.masked_lm import MaskedLoss
+from bertforge.train.objectives.masked_lm import MaskedLmLoss
 from bertforge.train.tuning import choice as tuning
 from bertforge.train.tuning import record as tuning_record
 from bertforge.train.tuning import trials as tuning_trials
@@ -96,7 +96,7 @@ class Bench:
         for module in (tuner, tuning_trials):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(tuner, "candidates_for", lambda *_: {"expand": list(map(self._candidate, self.costs))})
-        monkeypatch.setitem(hardware.MOST_TOKENS, "cpu", 256)
+        monkeypatch.setitem(hardware.MAX_TOKENS, "cpu", 256)
 
     def _candidate(self, name):
         def expand(x, weight, bias):
@@ -106,8 +106,8 @@ class Bench:
         return Candidate(name, expand)
 
     def tuner(self, **changes):
-        kind = hardware.StepKind("cpu", torch.float32, "torch", False)
-        job = tuner.Job(CONFIG, kind, MaskedLoss(16, 0.15), np.full(64, 16))
+        compute = hardware.ComputeSetup("cpu", torch.float32, "torch", False)
+        job = tuner.Job(CONFIG, compute, MaskedLmLoss(16, 0.15), np.full(64, 16))
         return tuner.Tuner(dataclasses.replace(job, **changes), TORCH, self._ranks)
 
     def find(self, stored=(), **changes):
@@ -169,7 +169,7 @@ def test_the_cache_and_a_runs_record_go_by_card_versions_and_shapes(bench, monke
     bench.costs = {"a": each_call(0.03), "b": each_call(0.02)}
     first, origin = bench.find()
     assert origin.startswith("tuned") and bench.find()[0] == first and "cached" in bench.find()[1]
-    assert bench.find([first], loss=MaskedLoss(32, 0.15))[1].startswith("tuned")
+    assert bench.find([first], loss=MaskedLmLoss(32, 0.15))[1].startswith("tuned")
 
     for cached in tmp_path.rglob("*.json"):
         cached.write_text("{")

@@ -6,7 +6,7 @@ from bertforge.model.config import CNN_FILTERS, CNN_WIDTHS, BertConfig
 
 
 @dataclass(frozen=True)
-class PublishedTensor:
+class HfTensor:
     """A Hugging Face tensor: the elements of one of our parameters from `start` on, when both are flattened."""
 
     name: str
@@ -40,18 +40,18 @@ class PublishedTensor:
         return self.parameter.startswith(("pooler.", "next_sentence."))
 
 
-def published_tensors(config: BertConfig) -> list[PublishedTensor]:
+def hf_tensors(config: BertConfig) -> list[HfTensor]:
     """Covers every parameter once, but for the vocabulary's padding. The tied decoder is not stored."""
     hidden = config.hidden
-    table: list[PublishedTensor] = []
+    table: list[HfTensor] = []
 
-    def dense(theirs: str, ours: str, outputs: int, inputs: int, part: int = 0) -> None:
-        table.append(PublishedTensor(f"{theirs}.weight", f"{ours}.weight", (outputs, inputs), part * outputs * inputs))
-        table.append(PublishedTensor(f"{theirs}.bias", f"{ours}.bias", (outputs,), part * outputs))
+    def linear(theirs: str, ours: str, outputs: int, inputs: int, part: int = 0) -> None:
+        table.append(HfTensor(f"{theirs}.weight", f"{ours}.weight", (outputs, inputs), part * outputs * inputs))
+        table.append(HfTensor(f"{theirs}.bias", f"{ours}.bias", (outputs,), part * outputs))
 
     def norm(theirs: str, ours: str) -> None:
-        table.append(PublishedTensor(f"{theirs}.LayerNorm.weight", f"{ours}.scale", (hidden,)))
-        table.append(PublishedTensor(f"{theirs}.LayerNorm.bias", f"{ours}.shift", (hidden,)))
+        table.append(HfTensor(f"{theirs}.LayerNorm.weight", f"{ours}.weight", (hidden,)))
+        table.append(HfTensor(f"{theirs}.LayerNorm.bias", f"{ours}.bias", (hidden,)))
 
     for theirs, ours, rows in (
         ("word", "tokens", config.vocab_size),
@@ -59,37 +59,37 @@ def published_tensors(config: BertConfig) -> list[PublishedTensor]:
         ("token_type", "segments", config.segments),
     ):
         name = f"bert.embeddings.{theirs}_embeddings.weight"
-        table.append(PublishedTensor(name, f"encoder.embeddings.{ours}", (rows, hidden)))
+        table.append(HfTensor(name, f"encoder.embeddings.{ours}", (rows, hidden)))
     norm("bert.embeddings", "encoder.embeddings.norm")
 
     for layer in range(config.layers):
         theirs, ours = f"bert.encoder.layer.{layer}", f"encoder.layers.{layer}"
         for part, role in enumerate(("query", "key", "value")):
-            dense(f"{theirs}.attention.self.{role}", f"{ours}.attention", hidden, hidden, part)
-        dense(f"{theirs}.attention.output.dense", f"{ours}.attention_out", hidden, hidden)
-        norm(f"{theirs}.attention.output", f"{ours}.attention_out")
-        dense(f"{theirs}.intermediate.dense", f"{ours}.expand", config.intermediate, hidden)
-        dense(f"{theirs}.output.dense", f"{ours}.contract", hidden, config.intermediate)
-        norm(f"{theirs}.output", f"{ours}.contract")
+            linear(f"{theirs}.attention.self.{role}", f"{ours}.attention", hidden, hidden, part)
+        linear(f"{theirs}.attention.output.dense", f"{ours}.attention_out", hidden, hidden)
+        norm(f"{theirs}.attention.output", f"{ours}.attention_norm")
+        linear(f"{theirs}.intermediate.dense", f"{ours}.mlp_up", config.intermediate, hidden)
+        linear(f"{theirs}.output.dense", f"{ours}.mlp_down", hidden, config.intermediate)
+        norm(f"{theirs}.output", f"{ours}.mlp_norm")
 
     head = config.head
     if head.is_pooled:
-        dense("bert.pooler.dense", "pooler", hidden, hidden)
+        linear("bert.pooler.dense", "pooler", hidden, hidden)
     if head.kind == "pretraining":
-        dense("cls.predictions.transform.dense", "masked_token.transform", hidden, hidden)
+        linear("cls.predictions.transform.dense", "masked_token.transform", hidden, hidden)
         norm("cls.predictions.transform", "masked_token.norm")
-        table.append(PublishedTensor("cls.predictions.bias", "masked_token.bias", (config.vocab_size,)))
-        dense("cls.seq_relationship", "next_sentence", 2, hidden)
+        table.append(HfTensor("cls.predictions.bias", "masked_token.bias", (config.vocab_size,)))
+        linear("cls.seq_relationship", "next_sentence", 2, hidden)
     for index, width in enumerate(CNN_WIDTHS if head.kind == "cnn" else ()):
-        dense(f"cnn.width_{width}", f"convolutions.{index}", CNN_FILTERS, width * hidden)
+        linear(f"cnn.width_{width}", f"convolutions.{index}", CNN_FILTERS, width * hidden)
     if head.outputs:
         name = {"span": "qa_outputs", "cnn": "cnn.classifier"}.get(head.kind, "classifier")
-        dense(name, "output", head.outputs, head.inputs(hidden))
+        linear(name, "output", head.outputs, head.inputs(hidden))
     return table
 
 
 def count_parameters(config: BertConfig) -> int:
-    return sum(tensor.size for tensor in published_tensors(config))
+    return sum(tensor.size for tensor in hf_tensors(config))
 
 
 def current_name(stored: str) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def draw(*keys: int | np.ndarray) -> np.ndarray:
+def hash64(*keys: int | np.ndarray) -> np.ndarray:
     """64 random bits for each combination of the (broadcast) keys, by SplitMix64's mixing function."""
     state = np.zeros(1, np.uint64)
     for key in keys:
@@ -16,7 +16,7 @@ def draw(*keys: int | np.ndarray) -> np.ndarray:
 
 def uniform(*keys: int | np.ndarray) -> np.ndarray:
     """In [0, 1)."""
-    return (draw(*keys) >> np.uint64(11)) * 2.0**-53
+    return (hash64(*keys) >> np.uint64(11)) * 2.0**-53
 
 
 def below(limit: int | np.ndarray, *keys: int | np.ndarray) -> np.ndarray:
