@@ -5,6 +5,7 @@ usage: python -m benchmarks.gpu_packages PYTHON_VERSION    (downloads the wheels
 
 import importlib
 import importlib.machinery
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ _PURE_PYTHON = {"deepspeed": "deepspeed", "antlr4-python3-runtime": "antlr4"}  #
 _BINARY = {
     "hydra-core": "hydra", "omegaconf": "omegaconf", "hjson": "hjson", "einops": "einops", "msgpack": "msgpack",
     "psutil": "psutil", "py-cpuinfo": "cpuinfo", "pydantic": "pydantic", "pydantic_core": "pydantic_core",
-    "annotated-types": "annotated_types", "typing-inspection": "typing_inspection",
+    "annotated-types": "annotated_types", "typing-inspection": "typing_inspection", "filelock": "filelock",
 }  # fmt: skip
 
 
@@ -35,14 +36,21 @@ def download(python_version: str) -> int:
 def _missing(modules: dict[str, str]) -> list[str]:
     importlib.invalidate_caches()
     folders = [str(PACKAGES), *sys.path]
-    return [name for name, module in modules.items() if not importlib.machinery.PathFinder.find_spec(module, folders)]
+    missing = [
+        name for name, module in modules.items() if not importlib.machinery.PathFinder.find_spec(module, folders)
+    ]
+    # torch brings a filelock, but one that may be too old to have leases.
+    filelock = next(iter(importlib.metadata.distributions(name="filelock", path=folders)), None)
+    if filelock and tuple(map(int, filelock.version.split(".")[:2])) < (4, 7):
+        missing.append("filelock")
+    return missing
 
 
 def install_missing() -> str | None:
     """From the wheels if they are here, else from the index. Returns what to do if that leaves some missing."""
     source = ["--no-index", f"--find-links={WHEELS}"] if WHEELS.is_dir() else ["--retries=0", "--timeout=5"]
     if missing := _missing(_PURE_PYTHON | _BINARY):
-        _pip("install", f"--target={PACKAGES}", *source, *missing)
+        _pip("install", "--ignore-installed", f"--target={PACKAGES}", *source, *missing)
     if missing := _missing(_PURE_PYTHON | _BINARY):
         return (
             f"this Python lacks {', '.join(missing)}. On a machine with a network run `make gpu-wheels "
