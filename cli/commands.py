@@ -19,7 +19,7 @@ from bertforge.train.settings import (
 class Command:
     summary: str
     settings: type
-    module: str  # has run(settings)
+    folder: str  # its code is `run(settings)` in FOLDER/commands/NAME.py
     groups: tuple[str, ...] = ()  # with groups, it has a file in conf/ under its own name
     defaults: Callable[[dict[str, str]], dict[str, str]] = lambda given: {}
     positional: str | None = None  # the key that a word without one is given to
@@ -36,19 +36,13 @@ def _pretrain_defaults(given: dict[str, str]) -> dict[str, str]:
 
 
 COMMANDS = {
-    "vocab": Command(
-        "train a vocabulary on a corpus, or extend one", VocabSettings, "bertforge.preprocessing.commands.vocab"
-    ),
-    "preprocess": Command(
-        "turn a corpus into shards of masked pairs", PreprocessSettings, "bertforge.preprocessing.commands.preprocess"
-    ),
-    "inspect": Command(
-        "print the shards' statistics and a few rows", InspectSettings, "bertforge.preprocessing.commands.inspect"
-    ),
+    "vocab": Command("train a vocabulary on a corpus, or extend one", VocabSettings, "preprocessing"),
+    "preprocess": Command("turn a corpus into shards of masked pairs", PreprocessSettings, "preprocessing"),
+    "inspect": Command("print the shards' statistics and a few rows", InspectSettings, "preprocessing"),
     "pretrain": Command(
         "pretrain a BERT on shards",
         PretrainSettings,
-        "bertforge.train.commands.pretrain",
+        "train",
         groups=("model", "optimizer", "recipe"),
         defaults=_pretrain_defaults,
         starts_ranks=True,
@@ -56,29 +50,25 @@ COMMANDS = {
     "finetune": Command(
         "train a BERT for a task, and score it",
         FinetuneSettings,
-        "bertforge.train.commands.finetune",
+        "train",
         groups=("optimizer",),
         starts_ranks=True,
     ),
-    "evaluate": Command(
-        "score a fine-tuned model on a labelled file", EvaluateSettings, "bertforge.tasks.commands.evaluate"
-    ),
-    "predict": Command(
-        "write a fine-tuned model's predictions for a file", PredictSettings, "bertforge.tasks.commands.predict"
-    ),
-    "embed": Command("write vectors for texts, words or tokens", EmbedSettings, "bertforge.tasks.commands.embed"),
-    "export": Command(
-        "turn a checkpoint into a Hugging Face folder", ExportSettings, "bertforge.train.commands.export"
-    ),
-    "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "bertforge.tasks.commands.fill_mask"),
-    "sync": Command("upload a run to W&B", SyncSettings, "bertforge.train.commands.sync", positional="run"),
-    "report": Command(
-        "write runs as one HTML page", ReportSettings, "bertforge.train.commands.report", positional="runs"
-    ),
+    "evaluate": Command("score a fine-tuned model on a labelled file", EvaluateSettings, "tasks"),
+    "predict": Command("write a fine-tuned model's predictions for a file", PredictSettings, "tasks"),
+    "embed": Command("write vectors for texts, words or tokens", EmbedSettings, "tasks"),
+    "export": Command("turn a checkpoint into a Hugging Face folder", ExportSettings, "train"),
+    "fill-mask": Command("predict the [MASK] tokens of a text", FillMaskSettings, "tasks"),
+    "sync": Command("upload a run to W&B", SyncSettings, "train", positional="run"),
+    "report": Command("write runs as one HTML page", ReportSettings, "train", positional="runs"),
     "doctor": Command(
         "check this machine's GPUs, kernels and links",
         DoctorSettings,
-        "bertforge.train.commands.doctor",
+        "train",
         starts_ranks=True,
     ),
 }
+
+
+def module_of(name: str) -> str:
+    return f"bertforge.{COMMANDS[name].folder}.commands.{name.replace('-', '_')}"

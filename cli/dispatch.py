@@ -10,7 +10,7 @@ import yaml
 from tqdm import tqdm
 
 from bertforge.cli.arguments import parse_arguments, suggestion
-from bertforge.cli.commands import COMMANDS
+from bertforge.cli.commands import COMMANDS, module_of
 from bertforge.cli.config import compose_settings
 from bertforge.cli.help import command_help, overview
 from bertforge.files import keys
@@ -56,4 +56,4 @@ def dispatch(words: list[str], rank: int) -> None:
     else:
         keys.check(settings)
         command_line = [[sys.executable, "-P", "-m", "bertforge.cli", *words]] if COMMANDS[name].starts_ranks else []
-        importlib.import_module(COMMANDS[name].module).run(settings, *command_line)
+        importlib.import_module(module_of(name)).run(settings, *command_line)
