@@ -8,5 +8,5 @@ packages = find_namespace_packages(include=FOLDERS + [f"{name}.*" for name in FO
 setup(
     packages=[f"bertforge.{name}" for name in packages],
     package_dir={f"bertforge.{name}": name for name in FOLDERS},
-    package_data={"": ["*.yaml"]},
+    package_data={"": ["*.yaml", "*.html"]},
 )

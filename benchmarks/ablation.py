@@ -6,7 +6,6 @@ optimizer in a plain loop, so that the product needs no one-way attention.
 
 import copy
 import dataclasses
-import statistics
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch import Tensor
 from benchmarks.one_way import BOTH_WAYS, LEFT_TO_RIGHT, RIGHT_TO_LEFT, Joined, kernels_for, next_tokens
 from benchmarks.plans import plan_of
 from benchmarks.plot import bar_chart
-from benchmarks.study import DEVICE, SEEDS, Study, against, markdown, mean_and_spread, parser_for
+from benchmarks.study import DEVICE, SEEDS, Study, against, markdown, mean_and_spread, parser_for, with_error_bar
 from bertforge.files.hub import ModelSource
 from bertforge.kernels.sets import TORCH
 from bertforge.model.encoder import Encoder
@@ -160,9 +159,12 @@ def main() -> None:
         scores = results[name][title]
         return mean_and_spread(scores) + f" ({against(scores, results['BERT'][title])})" * (name != "BERT")
 
-    panels = {title: {name: statistics.fmean(own[title]) for name, own in results.items()} for title in _TASKS}
+    panels = {title: {name: with_error_bar(own[title]) for name, own in results.items()} for title in _TASKS}
     table = markdown(["pretraining", *_TASKS], [[name, *(cell(name, title) for title in _TASKS)] for name in results])
-    study.publish(table, bar_chart("Scores after fine-tuning, mean of three seeds", panels, highlighted="BERT"))
+    study.publish(
+        table,
+        bar_chart("Scores after fine-tuning: mean and standard deviation of three seeds", panels, highlighted="BERT"),
+    )
 
 
 if __name__ == "__main__":

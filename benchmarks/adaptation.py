@@ -5,7 +5,6 @@ The task keeps only a few of its labels, which is where adaptation is said to he
 
 import json
 import random
-import statistics
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +12,8 @@ import numpy as np
 import torch
 
 from benchmarks.commands import TINY, bertforge, finetune
-from benchmarks.plot import bar_chart
-from benchmarks.study import Study, against, markdown, mean_and_spread, parser_for
+from benchmarks.plot import Bar, bar_chart
+from benchmarks.study import Study, against, markdown, mean_and_spread, parser_for, with_error_bar
 from bertforge.model.config import Head
 from bertforge.preprocessing.shards.format import ShardSet
 from bertforge.tasks.data.rows import device_of
@@ -87,7 +86,8 @@ def main() -> None:
         gain = f" ({against(scores[name], scores['as published'])})" * bool(number)
         rows.append([name, *(f"{loss:.2f}" for loss in losses), mean_and_spread(scores[name]) + gain])
     table = markdown(["continued on", "loss on held-out books", "loss on SST-2's dev text", "SST-2 accuracy"], rows)
-    panels = {"SST-2 accuracy": {name: statistics.fmean(own) for name, own in scores.items()}}
+    accuracies: dict[str, Bar] = {name: with_error_bar(own) for name, own in scores.items()}
+    panels = {"SST-2 accuracy: mean and standard deviation of three seeds": accuracies}
     panels |= {
         f"masked-LM loss on {text}": {row[0]: float(row[at]) for row in rows}
         for at, text in ((1, "books"), (2, "reviews"))

@@ -15,7 +15,8 @@ from benchmarks.rows import Rows, peer_model
 from benchmarks.study import DEVICE, SEEDS, Study, markdown, mean_and_spread, parser_for, standard_error
 from bertforge.model.neighbour_start import neighbour_start
 from bertforge.preprocessing.shards.format import ShardSet, Split
-from bertforge.train.monitor.charts import COLOURS, Line, line_chart
+from bertforge.train.monitor.charts import Line, line_chart
+from bertforge.train.monitor.page import COLOURS
 from bertforge.train.objectives.masked_lm import MaskedLmObjective
 
 _VALIDATIONS = 5
@@ -100,9 +101,9 @@ def main() -> None:
     ]
     unigram = ShardSet(shards).unigram_loss
     lines = [
-        Line("transformers", peer[0.0, 0], COLOURS[1], "dotted"),
-        Line("Bertforge", ours[0.0, 0], COLOURS[0], "dashed"),
-        Line("unigram level", [(0, unigram), (options.steps, unigram)], COLOURS[-1], "dashed"),
+        Line("transformers", peer[0.0, 0], COLOURS[1], "o-"),
+        Line("Bertforge", ours[0.0, 0], COLOURS[0], "--"),
+        Line("unigram level", [(0, unigram), (options.steps, unigram)], COLOURS[-1], "--"),
     ]
     table = markdown(["validation masked-LM loss", "Bertforge", "`transformers`", "difference", "limit"], rows)
     study.publish(table, line_chart("Validation masked-LM loss, dropout off", lines, legend=True))

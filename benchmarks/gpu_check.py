@@ -1,4 +1,4 @@
-"""Every GPU figure and test, the headline first, within 520 seconds. Writes gpu-check.json and gpu-check.svg.
+"""Every GPU figure and test, the headline first, within 520 seconds. Writes gpu-check.json, and a plot.
 
 Run it in the checkout with the machine's own Python: python3 -m benchmarks.gpu_check --out=FOLDER
 Each part runs in a process of its own and stores each figure as it comes, so a crash or a slow compile loses only the
@@ -69,7 +69,7 @@ def _run_part(name: str, folder: Path, toy: bool, seconds: float, environment: d
     return f"exit code {code}: {last_line} (see {folder / 'log.txt'})" if code else None
 
 
-def _write_results(out: Path) -> list[str]:
+def _write_results(out: Path, plots: bool = False) -> list[str]:
     """Of every part that the folder holds. Returns the summary."""
     results: dict[str, dict[str, Any]] = {}
     for name in PARTS:
@@ -78,10 +78,10 @@ def _write_results(out: Path) -> list[str]:
                 results.setdefault(name, {}).update(json.loads(path.read_text()))
     machine = next((part["machine"] for part in results.values() if "machine" in part), "no device")
     summary = gpu_summary.summary(results)
-    for name, text in {
-        "gpu-check.json": json.dumps({"machine": machine, "summary": summary, "results": results}, indent=1),
-        "gpu-check.svg": bar_chart(f"Bertforge: {machine}", gpu_summary.panels(results)),
-    }.items():
+    texts = {"gpu-check.json": json.dumps({"machine": machine, "summary": summary, "results": results}, indent=1)}
+    if plots:
+        texts["gpu-check.svg"] = bar_chart(f"Bertforge: {machine}", gpu_summary.panels(results))
+    for name, text in texts.items():
         (out / f".{name}").write_text(text + "\n", encoding="utf-8")
         (out / f".{name}").replace(out / name)
     return summary
@@ -109,9 +109,10 @@ def main() -> int:
             problem = _run_part(name, folder, arguments.toy, deadline - begun, environment)
             outcome = {"seconds": round(time.monotonic() - begun)} | ({"error": problem} if problem else {})
             (folder / "outcome.json").write_text(json.dumps(outcome))
-            summary = _write_results(arguments.out)
+            _write_results(arguments.out)
             print(f"{name}: {outcome['seconds']} s", flush=True)
-    print("\n".join(["", *summary, f"wrote gpu-check.json and gpu-check.svg to {arguments.out}"]))
+    summary = _write_results(arguments.out, plots=bool(importlib.util.find_spec("matplotlib")))
+    print("\n".join(["", *summary, f"the results are in {arguments.out}"]))
     return any(line.startswith("FAILED") for line in summary)
 
 

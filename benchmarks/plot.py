@@ -1,23 +1,29 @@
-"""A bar chart as SVG, written by hand because a GPU machine may have no plotting library."""
+"""Bar charts as SVG. It does not import Bertforge, which `gpu_check`'s own process may not have."""
 
-from html import escape
+import io
+from collections.abc import Mapping
 
-_LEFT, _BAR, _ROW = 250, 380, 20
+Bar = float | tuple[float, float]  # a value, or a mean and its standard deviation
 
 
-def bar_chart(title: str, panels: dict[str, dict[str, float]], highlighted: str = "bertforge") -> str:
+def bar_chart(title: str, panels: Mapping[str, Mapping[str, Bar]], highlighted: str = "bertforge") -> str:
     """A panel of bars for each heading, on its own scale."""
-    parts, y = [f'<text x="10" y="24" font-size="15" font-weight="bold">{escape(title)}</text>'], 30
-    for heading, bars in panels.items():
-        y += _ROW + 8
-        parts.append(f'<text x="10" y="{y}" font-weight="bold">{escape(heading)}</text>')
-        for name, value in bars.items():
-            y += _ROW
-            width, colour = _BAR * value / max(bars.values()), "#0b6bcb" if name == highlighted else "#aab2bd"
-            label = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-            parts.append(f'<text x="{_LEFT - 8}" y="{y}" text-anchor="end">{escape(name)}</text>')
-            parts.append(f'<rect x="{_LEFT}" y="{y - 12}" width="{width:.1f}" height="15" fill="{colour}"/>')
-            parts.append(f'<text x="{_LEFT + width + 6:.1f}" y="{y}">{label}</text>')
-    size = f'width="{_LEFT + _BAR + 80}" height="{y + 16}"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+    import matplotlib  # late, as a GPU machine may lack it
+    from matplotlib.figure import Figure
+
+    heights = [len(bars) + 1 for bars in panels.values()] or [1]
+    figure = Figure((8, 0.5 + 0.25 * sum(heights) + 0.3 * len(heights)), layout="constrained")
+    figure.suptitle(title, fontweight="bold")
+    rows = figure.add_gridspec(len(heights), height_ratios=heights)
+    for row, (heading, bars) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows[row], title=heading)
+        values = [bar[0] if isinstance(bar, tuple) else bar for bar in bars.values()]
+        spreads = [bar[1] for bar in bars.values() if isinstance(bar, tuple)]
+        colours = ["#4d9be6" if name == highlighted else "#c3c9d1" for name in bars]
+        drawn = axes.barh(list(bars), values, xerr=spreads or None, color=colours, capsize=3)
+        axes.bar_label(drawn, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=4)
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}), io.StringIO() as svg:
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return svg.getvalue()

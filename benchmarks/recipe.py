@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.commands import finetune, metrics
 from benchmarks.study import Study, against, markdown, mean_and_spread, parser_for
 from bertforge.preprocessing.shards.format import ShardSet
-from bertforge.train.monitor.charts import COLOURS, Line, line_chart
+from bertforge.train.monitor.charts import Line, line_chart
+from bertforge.train.monitor.page import COLOURS
 
 _RATES = (5e-4, 1e-3, 2e-3)
 
@@ -37,7 +38,7 @@ def _compare(study: Study, shards: Path) -> tuple[list[str], list[Line]]:
         rows.append(
             [f"`model={options.model}`, {side}", f"{_curve(best)[-1][0]:,}", tried, mean_and_spread(scores[-1])]
         )
-        lines.append(Line(f"{options.model}, {side}", _curve(best), colour, "dotted"))
+        lines.append(Line(f"{options.model}, {side}", _curve(best), colour, "o-"))
     rows[-1][-1] += f" ({against(scores[1], scores[0])})"
     return markdown(["", "tokens", "validation loss by rate", "NER F1 of the best"], rows), lines
 
@@ -57,12 +58,12 @@ def main() -> None:
             f"`model=tiny recipe=fast steps=2000 batch_size=32`: {curve[-1][1]:.3f} after {curve[-1][0]:,} tokens",
             "",
         ]
-        lines.append(Line("tiny, fast", curve, COLOURS[0], "dotted"))
+        lines.append(Line("tiny, fast", curve, COLOURS[0], "o-"))
     if options.only != "tiny":
         more_rows, more_lines = _compare(study, shards)
         table, lines = table + more_rows, lines + more_lines
     unigram, end = ShardSet(shards).unigram_loss, max(line.points[-1][0] for line in lines)
-    lines.append(Line("unigram level", [(0, unigram), (end, unigram)], COLOURS[-1], "dashed"))
+    lines.append(Line("unigram level", [(0, unigram), (end, unigram)], COLOURS[-1], "--"))
     study.publish(table, line_chart("Validation masked-LM loss", lines, "tokens", legend=True))
 
 

@@ -74,6 +74,10 @@ class Study:
         print(*lines, f"\nwrote {self.options.out / self.name}.md and .svg", sep="\n")
 
 
+def with_error_bar(values: Sequence[float]) -> tuple[float, float]:
+    return statistics.fmean(values), statistics.stdev(values)
+
+
 def mean_and_spread(values: Sequence[float], digits: int = 1) -> str:
     return f"{statistics.fmean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
 

@@ -46,14 +46,16 @@ def test_the_page_overlays_runs_stands_alone_and_keeps_names_as_text(tmp_path):
     for _ in range(2):
         path = bertforge("report", "<b>a&b", "other", "empty", cwd=tmp_path).stdout.strip()
     page = (tmp_path / path).read_text()
-    assert "<b>" not in page and "&lt;b&gt;a&amp;b" in page and not re.search("<script|src=|href=|url\\(", page)
-    loss, *others = map(ElementTree.fromstring, re.findall("<svg.*?</svg>", page))
-    heights = [
-        [float(at.split(",")[1]) for at in line.get("points").split()] for line in loss.findall(".//{*}polyline")
-    ]
     assert (
-        len(others) == 4 and len(heights) == 4 and heights[0] == sorted(heights[0]) and heights[0][1] == heights[1][0]
+        "<b>" not in page and "&lt;b&gt;a&amp;b" in page and not re.search(r'<script|src=|href="[^#]|url\([^#]', page)
     )
+    loss, *others = map(ElementTree.fromstring, re.findall("<svg.*?</svg>", page, re.DOTALL))
+    curves = [
+        path.get("d") for path in loss.findall(".//{*}g/{*}path") if re.search("#0b6bcb|#d9480f", path.get("style", ""))
+    ]
+    falling, unigram, *_ = ([float(y) for y in curve.split()[2::3]] for curve in curves)
+    assert "Masked-LM loss" in "".join(loss.itertext()) and len(others) == 4 and len(curves) == 4
+    assert len(falling) == 4 and falling == sorted(falling) and falling[1] == unigram[0], "y grows downwards"
     assert "<td>3.0 s (26%)</td><td>1.0 s (9%)</td>" in page and "<td>1.5 s (13%)</td><td>1</td>" in page
 
     (tmp_path / "mine.html").write_text("mine")
