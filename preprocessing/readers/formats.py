@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bertforge.files import delimited
-from bertforge.files.columnar import detect_columnar
 from bertforge.files.errors import UserError
-from bertforge.files.json_records import detect_json
-from bertforge.files.records import TEXT_NAMES
+from bertforge.files.tables import delimited
+from bertforge.files.tables.columnar import detect_columnar
+from bertforge.files.tables.json_records import detect_json
+from bertforge.files.tables.records import TEXT_NAMES
 from bertforge.files.text import TextFile
 from bertforge.preprocessing.readers import mediawiki, plain_text, tables, wet, wikiextractor, wikitext
 from bertforge.preprocessing.readers.documents import Document

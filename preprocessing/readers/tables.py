@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bertforge.files import delimited, records
-from bertforge.files.columnar import read_columnar
 from bertforge.files.errors import UserError
-from bertforge.files.json_records import parse_json_line, read_json_document
-from bertforge.files.records import Record, Table
+from bertforge.files.tables import delimited, records
+from bertforge.files.tables.columnar import read_columnar
+from bertforge.files.tables.json_records import parse_json_line, read_json_document
+from bertforge.files.tables.records import Record, Table
 from bertforge.files.text import TextFile
 from bertforge.preprocessing.readers import gutenberg, plain_text, sections, wikiextractor, wikitext
 from bertforge.preprocessing.readers.documents import Document, cut_documents

@@ -7,7 +7,7 @@ from pathlib import Path
 from bertforge.files import outputs
 from bertforge.files.errors import UserError
 from bertforge.files.progress import progress_bar
-from bertforge.files.tables import is_table, open_table
+from bertforge.files.tables.formats import is_table, open_table
 from bertforge.files.text import TextFile
 from bertforge.tasks.commands.vector_files import vector_writer
 from bertforge.tasks.data import columns

@@ -4,7 +4,7 @@ import logging
 
 from bertforge.files import outputs
 from bertforge.files.errors import UserError
-from bertforge.files.tables import WRITTEN_SUFFIXES, write_table
+from bertforge.files.tables.formats import WRITTEN_SUFFIXES, write_table
 from bertforge.tasks.kinds import catalogue
 from bertforge.tasks.scoring import Predictor
 from bertforge.tasks.settings import PredictSettings

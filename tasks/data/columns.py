@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bertforge.files import records
 from bertforge.files.errors import UserError
-from bertforge.files.records import MISSING, find_name, listed, value_of
+from bertforge.files.tables import records
+from bertforge.files.tables.records import MISSING, find_name, listed, value_of
 
 Sample = Sequence[dict[str, Any]]
 PAIRS = (

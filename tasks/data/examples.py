@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bertforge.files.errors import UserError
-from bertforge.files.records import Record, Table
+from bertforge.files.tables.records import Record, Table
 from bertforge.model.config import Head
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.tasks.data.rows import Rows

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bertforge.files.errors import UserError
-from bertforge.files.records import plain_name
+from bertforge.files.tables.records import plain_name
 from bertforge.model.config import Head
 from bertforge.tasks.data.examples import Task
 from bertforge.tasks.kinds.choice import ChoiceTask

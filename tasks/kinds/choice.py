@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bertforge.files.errors import UserError
-from bertforge.files.records import Record, listed, plain_name
-from bertforge.files.tables import open_table
+from bertforge.files.tables.formats import open_table
+from bertforge.files.tables.records import Record, listed, plain_name
 from bertforge.model.config import Head
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.tasks.data import columns

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from bertforge.files.errors import UserError
-from bertforge.files.records import Record, listed
-from bertforge.files.tables import is_table, open_table
+from bertforge.files.tables.formats import is_table, open_table
+from bertforge.files.tables.records import Record, listed
 from bertforge.files.text import TextFile
 from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bertforge.files.records import Record
-from bertforge.files.tables import open_table
+from bertforge.files.tables.formats import open_table
+from bertforge.files.tables.records import Record
 from bertforge.tasks.data import columns
 from bertforge.tasks.data.examples import Dataset, Example, collect, sample_of
 

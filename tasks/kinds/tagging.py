@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from tokenizers import pre_tokenizers
 
-from bertforge.files.records import listed
-from bertforge.files.tables import is_table, open_table
+from bertforge.files.tables.formats import is_table, open_table
+from bertforge.files.tables.records import listed
 from bertforge.kernels.cross_entropy.torch_op import IGNORED
 from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of

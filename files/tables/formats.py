@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bertforge.files import delimited, outputs
-from bertforge.files.columnar import detect_columnar, read_columnar
-from bertforge.files.json_records import detect_json, read_json_document, read_json_lines
-from bertforge.files.records import Table
+from bertforge.files import outputs
+from bertforge.files.tables import delimited
+from bertforge.files.tables.columnar import detect_columnar, read_columnar
+from bertforge.files.tables.json_records import detect_json, read_json_document, read_json_lines
+from bertforge.files.tables.records import Table
 from bertforge.files.text import TextFile
 
 WRITTEN_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")

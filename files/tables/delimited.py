@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from bertforge.files.records import TEXT_NAMES, Record, plain_name
+from bertforge.files.tables.records import TEXT_NAMES, Record, plain_name
 from bertforge.files.text import LONGEST_RECORD, TOO_LONG, TextFile, stored_position
 
 _SAMPLE_CHARACTERS = 1 << 20

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from bertforge.files.records import Record
+from bertforge.files.tables.records import Record
 from bertforge.files.text import LONGEST_RECORD, TOO_LONG, TextFile, stored_position
 
 _DECODER = json.JSONDecoder(strict=False)

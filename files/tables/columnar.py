@@ -9,7 +9,7 @@ from typing import Any
 
 from bertforge.files.archives import first_bytes, is_compressed, open_bytes
 from bertforge.files.errors import UserError
-from bertforge.files.records import Record
+from bertforge.files.tables.records import Record
 
 _MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _ROWS_AT_A_TIME = 256

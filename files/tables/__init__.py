@@ -1,0 +1,1 @@
+"""Tables as users save them: CSV and TSV, JSON, Parquet and Arrow."""
