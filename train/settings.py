@@ -6,6 +6,7 @@ from bertforge.files.keys import REQUIRED, key
 from bertforge.preprocessing.settings import MASKINGS
 from bertforge.tasks.settings import TaskSettings
 
+_OPTIMIZERS = ("lamb", "adamw", "muon")
 _TUNE = ("auto", "true", "false")
 
 
@@ -22,7 +23,7 @@ class ModelSettings:
 
 @dataclass
 class OptimizerSettings:
-    name: str = key(REQUIRED, "the algorithm; choose it with optimizer=", choices=("lamb", "adamw", "muon"))
+    name: str = key(REQUIRED, "the algorithm; choose it with optimizer=", choices=_OPTIMIZERS)
     lr: float = key(REQUIRED, "peak learning rate", least=0)
     betas: list[float] = key([0.9, 0.999], "how slowly the optimizer's two moments decay", least=0, most=0.999999)
     eps: float = key(1e-6, "added to the root of the second moment", least=1e-30)
@@ -32,7 +33,7 @@ class OptimizerSettings:
 
 @dataclass
 class FinetuneOptimizerSettings(OptimizerSettings):
-    name: str = key("adamw", "the algorithm; choose it with optimizer=", choices=("lamb", "adamw", "muon"))
+    name: str = key("adamw", "the algorithm; choose it with optimizer=", choices=_OPTIMIZERS)
     lr: float | None = key(None, "peak learning rate; null is 1e-4 for a small model and 3e-5 for Base", least=0)  # type: ignore[assignment]
     eps: float = key(1e-8, "added to the root of the second moment", least=1e-30)
 

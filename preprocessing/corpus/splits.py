@@ -1,4 +1,4 @@
-"""Giving each document its id and its fate (training, validation, or dropped as a duplicate), and mixing sources."""
+"""Giving each document its id and its split (training, validation, or dropped as a duplicate), and mixing sources."""
 
 import hashlib
 from dataclasses import dataclass

@@ -30,18 +30,22 @@ def _fresh_masking(settings: PretrainSettings, shards: ShardSet) -> Masking | No
     return Masking(settings.masking or shards.settings["masking"], settings.mask_rate or shards.settings["mask_rate"])
 
 
+def _objective(settings: PretrainSettings, shards: ShardSet, short_rows: ShortRowSettings) -> MaskedLmObjective:
+    return MaskedLmObjective(shards, settings.seed, _fresh_masking(settings, shards), short_rows)
+
+
 def _phases(settings: PretrainSettings, sets: list[ShardSet]) -> list[Phase]:
     if len(sets) > 2:
         raise UserError(f"data={settings.data} holds {len(sets)} lengths, and a run takes one or two. Name one.")
     (first, *others), second = sets, settings.phase2
     schedule = Schedule(settings.optimizer.lr, settings.warmup, settings.decay_power, settings.decay_share)
     steps = _length(settings.steps, settings.epochs, settings.batch_size, first, "")
-    objective = MaskedLmObjective(first, settings.seed, _fresh_masking(settings, first), settings.short_rows)
+    objective = _objective(settings, first, settings.short_rows)
     phases = [Phase(objective, 0, steps, settings.batch_size, schedule, settings.validation.every)]
     if others and (more := _length(second.steps, second.epochs, second.batch_size, others[0], "phase2.")):
         lr = settings.optimizer.lr * second.lr_share if second.lr is None else second.lr
         schedule = dataclasses.replace(schedule, lr=lr, warmup=second.warmup)
-        objective = MaskedLmObjective(others[0], settings.seed, _fresh_masking(settings, others[0]), ShortRowSettings())
+        objective = _objective(settings, others[0], ShortRowSettings())
         phases.append(Phase(objective, steps, more, second.batch_size, schedule, settings.validation.every))
     return phases
 
