@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 READY := .venv/.ready
 
-.PHONY: install demo test lint kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
+.PHONY: install demo test test-quick lint docs kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
 .PHONY: convergence recipe ablation adaptation gpu-check gpu-wheels
 
 install: $(READY)
@@ -20,6 +20,12 @@ demo: $(READY)
 
 test: $(READY)
 	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+
+test-quick: $(READY)
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow and not large"
+
+docs: $(READY)
+	.venv/bin/python docs/write_keys.py >docs/keys.md.new && mv docs/keys.md.new docs/keys.md
 
 # The package as a folder of links, for mypy and import-linter, which cannot follow setup.py's mapping.
 LINKED := build/linked

@@ -1,1 +1,1 @@
-"""Measurements, each beside its peer. Run from the checkout; docs/performance.md has the commands."""
+"""Measurements, each beside its peer. Run from the checkout; docs/results.md has the commands."""

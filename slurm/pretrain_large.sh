@@ -4,7 +4,7 @@
 #   sbatch [sbatch flags] slurm/pretrain_large.sh [key=value ...]
 #   sbatch --nodes=8 --account=lab slurm/pretrain_large.sh data=/scratch/shards out=/scratch/large
 #
-# Flags override the lines below, and the keys are those of `bertforge pretrain`. See docs/cluster.md.
+# Flags override the lines below, and the keys are those of `bertforge pretrain`. See docs/guides/cluster.md.
 #
 #SBATCH --job-name=bertforge
 #SBATCH --nodes=2

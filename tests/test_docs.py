@@ -1,41 +1,187 @@
-"""The manual's commands and Python lines, run as they stand on small files of the same names."""
+"""The manual's commands and listings, run as they stand on small files of the same names."""
 
+import json
 import re
+import runpy
+import shlex
 import shutil
 import sys
-import sysconfig
 
 import pytest
 
-from support.commands import REPOSITORY, execute
-from support.task_files import write_task_files
+from bertforge.cli.arguments import parse_arguments
+from bertforge.cli.commands import COMMANDS
+from bertforge.cli.config import compose_settings
+from bertforge.files import keys
+from support.commands import REPOSITORY, bertforge, execute, read_metrics, read_rows
+from support.forking import Forked
+from support.task_files import write_csv, write_task_files
+
+DOCS = REPOSITORY / "docs"
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
+PACKAGE = ["files", "preprocessing", "kernels", "model", "tasks", "train", "cli", "conf"]
 
 
+def blocks(text):
+    """(the file that the line before it names, language, code) of each listing."""
+    return re.findall(r"(?:`([^`\n]+)`:\n\n)?```(\w*)\n(.*?)```", text, re.DOTALL)
+
+
+def command_lines(code):
+    return [words for line in code.replace("\\\n", "").splitlines() if (words := shlex.split(line, comments=True))]
+
+
+def run_examples(text, folder, package=None):
+    """Returns what they printed. With a `package`, on that copy of Bertforge."""
+    options, printed = {"cwd": folder, "WANDB_MODE": "disabled"}, ""
+    python = (
+        [sys.executable, REPOSITORY / "tests/support/from_copy.py", package.parent] if package else [sys.executable]
+    )
+    for name, language, code in blocks(text):
+        if language == "python" and not name:
+            (folder / "example.py").write_text(code)
+            printed += execute([*python, "example.py"], start=Forked, **options).stdout
+        for words in command_lines(code) if language == "sh" else []:
+            if words[0] != "bertforge":
+                line = " ".join(words).replace("python ", f"{sys.executable} ")
+                printed += execute(["bash", "-c", line], **options).stdout
+            elif package:
+                printed += execute([*python, *words], start=Forked, **options).stdout
+            else:
+                printed += bertforge(*words[1:], **options).stdout
+    return printed
+
+
+@pytest.fixture
+def folder(small_model, tmp_path):
+    write_task_files(tmp_path, count=24)
+    shutil.copytree(small_model, tmp_path / "runs/base/model")
+    (tmp_path / "texts.txt").write_text("The first text.\nThe second.\n")
+    return tmp_path
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "results"),
     [
         ("finetuning", ["runs/reviews/scores.json", "predictions.csv", "runs/glue/scores.json", "runs/ner/model"]),
-        ("features", ["vectors.npy", "words.parquet", "runs/cnn/scores.json"]),
+        ("embedding", ["vectors.npy", "words.parquet", "runs/cnn/scores.json"]),
     ],
 )
-def test_a_pages_examples_run(page, results, small_model, tmp_path):
-    write_task_files(tmp_path, count=24)
-    shutil.copytree(small_model, tmp_path / "runs/base/model")
-    (tmp_path / "texts.txt").write_text("The first text.\nThe second.\n")
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (REPOSITORY / f"docs/{page}.md").read_text(), re.DOTALL)
-    assert {language for language, _ in blocks} == {"sh", "python"}
-    for language, code in blocks:
-        command = ["bash", "-e", "-c", code] if language == "sh" else [sys.executable, "-c", code]
-        execute(command, cwd=tmp_path, PATH=f"{sysconfig.get_path('scripts')}:/usr/bin:/bin", WANDB_MODE="disabled")
-    assert all((tmp_path / name).exists() for name in results)
+def test_a_guides_examples_run(page, results, folder):
+    run_examples((DOCS / f"guides/{page}.md").read_text(), folder)
+    assert all((folder / name).exists() for name in results)
+
+
+@pytest.mark.slow
+def test_the_quick_start_runs(tmp_path):
+    (tmp_path / "demo").symlink_to(REPOSITORY / "demo")
+    on_a_laptop = (DOCS / "quickstart.md").read_text().partition("## BERT-Large")[0]
+    run_examples(on_a_laptop.replace("steps=800", "steps=4"), tmp_path)
+    assert {"report.html", "model"} <= {path.name for path in (tmp_path / "runs/first/run").iterdir()}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem not in ("keys", "extending")], ids=lambda p: p.stem
+)
+def test_every_command_in_the_manual_has_known_keys_and_legal_values(page):
+    scripts = {f"slurm/{name}.sh": name.partition("_")[0] for name in ("pretrain_large", "finetune", "preprocess")}
+    for _, language, code in blocks(page.read_text()):
+        for words in command_lines(code) if language == "sh" else []:
+            words = [part for word in words for part in (["bertforge", scripts[word]] if word in scripts else [word])]
+            if "bertforge" in words and "--help" not in words:
+                name, *given = words[words.index("bertforge") + 1 :]
+                from_the_script = ["data=shards", "out=run"] if words[0] == "sbatch" and name == "pretrain" else []
+                keys.check(compose_settings(name, parse_arguments(from_the_script + given, COMMANDS[name].positional)))
+
+
+def test_the_reference_of_keys_is_current():
+    assert (DOCS / "keys.md").read_text() == runpy.run_path(DOCS / "write_keys.py")["page"](), "run `make docs`"
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+    for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-            assert not anchor or anchor in [
-                re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings
-            ], anchor
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {name}#{anchor}"
+
+
+def test_the_designs_tour_names_functions_that_exist():
+    stops = re.findall(r"`(\w+)` in \[[^\]]*\]\(([^)]+\.py)\)", (DOCS / "design.md").read_text())
+    assert len(stops) == 10
+    for function, path in stops:
+        assert f"def {function}(" in (DOCS / path).read_text(), f"{function} in {path}"
+
+
+def apply_changes(path, listing):
+    text = path.read_text()
+    for hunk in listing.split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        before, after = ("".join(line[1:] for line in lines if line[0] != mark) for mark in "+-")
+        assert text.count(before) == 1, f"{path.name} does not have this exactly once:\n{before}"
+        text = text.replace(before, after)
+    path.write_text(text)
+
+
+def extend(title, folder):
+    """Does what that section of extending.md says, on a copy of the package."""
+    section = (DOCS / "extending.md").read_text().partition(f"## {title}\n")[2].partition("\n## ")[0]
+    package = folder / "copy/bertforge"
+    for name in PACKAGE:
+        shutil.copytree(REPOSITORY / name, package / name)
+    for name, language, code in blocks(section):
+        path = (package if name.partition("/")[0] in PACKAGE else folder) / name
+        if language == "diff":
+            apply_changes(path, code)
+        elif name:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(code)
+    return run_examples(section, folder, package)
+
+
+@pytest.mark.slow
+class TestExtending:
+    @pytest.fixture(autouse=True)
+    def inputs(self, folder, shards, vocab):
+        shutil.copytree(shards, folder / "data/shards")
+        shutil.copytree(vocab, folder / "vocab")
+
+    def test_a_recipe_and_a_model_size(self, folder):
+        extend("A recipe or a model size", folder)
+        assert json.loads((folder / "runs/brief/model/config.json").read_text())["num_hidden_layers"] == 3
+        assert read_metrics(folder / "runs/brief")[-1]["step"] == 4
+
+    def test_a_corpus_format(self, folder):
+        sayings = [f"A class is object {n}.\nIt has a name.\n" for n in range(40)]
+        (folder / "sayings.txt").write_text("%\n".join(sayings))
+        extend("A corpus format", folder)
+        splits = [split for split in ("train", "validation") if any((folder / "data/sayings").glob(f"{split}/*"))]
+        documents = {one for split in splits for one in read_rows(folder / "data/sayings", split)["doc_a"].to_pylist()}
+        assert len(documents) == 40
+
+    def test_a_task(self, folder):
+        write_csv(folder / "essays.csv", [("text", "label"), *((f"an essay of {n} words", n % 3) for n in range(60))])
+        assert "kappa" in extend("A task", folder)
+        assert next(iter(json.loads((folder / "runs/essays/scores.json").read_text())["baseline"])) == "kappa"
+
+    def test_an_objective(self, folder):
+        extend("An objective", folder)
+        bertforge(
+            "pretrain", "data=data/shards", "out=runs/plain", "model=tiny", "steps=4", "batch_size=16", cwd=folder
+        )
+        smoothed, plain = (read_metrics(folder / f"runs/{name}")[-1]["mlm_loss"] for name in ("smoothed", "plain"))
+        assert 1e-4 < abs(smoothed - plain) < 0.1  # an untrained model is nearly uniform already
+
+    def test_an_optimizer(self, folder):
+        from safetensors.torch import load_file
+
+        extend("An optimizer", folder)
+        checkpoint = folder / "runs/lion/checkpoints/step-00000004"
+        assert all(moment.any() for moment in load_file(checkpoint / "exp_avg.safetensors").values())
+        assert not any(moment.any() for moment in load_file(checkpoint / "exp_avg_sq.safetensors").values())
+
+    def test_a_kernel(self, folder):
+        assert "agrees with its reference" in extend("A kernel", folder)

@@ -1,5 +1,5 @@
 # @package _global_
-# For small models and short runs: see docs/learning.md.
+# For small models and short runs: see docs/guides/pretraining.md.
 defaults:
   - override /optimizer: muon
 

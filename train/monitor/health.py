@@ -61,6 +61,6 @@ class Health:
         if self.steps_at_unigram and self.steps_at_unigram % _STEPS_AT_UNIGRAM == 0:
             log.warning(
                 "step %d: for %d steps the masked-LM loss has stayed at the corpus's unigram loss (%.2f), so the model "
-                "is not yet using context. See docs/health.md",
+                "is not yet using context. See docs/guides/monitoring.md",
                 *(step, self.steps_at_unigram, unigram_loss),
             )
