@@ -55,14 +55,14 @@ def _is_serialized(kernel: Any) -> bool:
         return "serialized" in subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
-def describe(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def describe(name: str, kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    # Disassembling takes half a second, and only these kernels have limits on their instructions.
+    options = ["-res-usage", "-sass"] if name.startswith(("attention", "gelu")) else ["-res-usage"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        dump = subprocess.run(
-            [tool, "-res-usage", "-sass", file.name], capture_output=True, text=True, check=True
-        ).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, *options, file.name]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", dump)
     loop = _main_loop(dump)
     # For a kernel that takes each element once: its loop, or all of it if it has none.
@@ -71,11 +71,11 @@ def describe(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {
         "dropout": arguments.get("DROPOUT", False),
         "serialized": _is_serialized(kernel),
-        "per_element": round(len(issued) / elements, 1) if elements else None,
+        "per_element": round(len(issued) / elements, 1) if elements and issued else None,
         "registers": int(registers),
         "spilled": int(stack),
         "shared": kernel.metadata.shared,
-        "loop": len(loop),
+        "loop": len(loop) if issued else None,
         "mma": "+".join(sorted({opcode for opcode in loop if "MMA" in opcode})),
         "async_loads": loop.count("LDGSTS"),
     }
@@ -131,7 +131,7 @@ def main(capability: str, *variants: str) -> None:
     for variant in variants:
         _launch_the_candidates() if variant == "candidates" else _launch_a_step(variant, compiled)
         for name, arguments, kernel in compiled.values():
-            print(json.dumps({"variant": variant, "kernel": name, **describe(kernel, arguments)}))
+            print(json.dumps({"variant": variant, "kernel": name, **describe(name, kernel, arguments)}))
         compiled.clear()
 
 

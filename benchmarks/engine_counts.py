@@ -39,7 +39,7 @@ _ONLY_WRITE_THEIR_FIRST = ("zero_", "fill_", "copy_", "_foreach_zero_")
 
 
 @dataclass
-class Tally:
+class Counts:
     gradients: set[int]  # the addresses of the storages that hold gradients or their sums
     launches: int = 0
     moved: int = 0
@@ -69,18 +69,18 @@ _LOAD, _STORE = InterpreterBuilder.create_masked_load, InterpreterBuilder.create
 
 
 @contextmanager
-def counting(tally: Tally) -> Iterator[None]:
+def counting(counts: Counts) -> Iterator[None]:
     """LAMB's kernels run, and are charged for each load and store. The model's only count as launches."""
 
     def counted_launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
-        tally.launches += 1
+        counts.launches += 1
         if "lamb" in kernel.fn.__module__:
             _LAUNCH(kernel, *args, **kwargs)
 
     def charged(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
         def charge(builder: Any, pointers: Any, *rest: Any, **options: Any) -> Any:
             elements = np.broadcast_to(rest[mask_at].data, pointers.data.shape).sum()
-            tally.moved += int(elements) * pointers.get_element_ty().primitive_bitwidth // 8
+            counts.moved += int(elements) * pointers.get_element_ty().primitive_bitwidth // 8
             return access(builder, pointers, *rest, **options)
 
         return charge
@@ -89,7 +89,7 @@ def counting(tally: Tally) -> Iterator[None]:
         patch.object(InterpretedFunction, "run", counted_launch),
         patch.object(InterpreterBuilder, "create_masked_load", charged(_LOAD, 0)),
         patch.object(InterpreterBuilder, "create_masked_store", charged(_STORE, 1)),
-        patch.multiple(device, listener=tally.count, waits=tally.waits),
+        patch.multiple(device, listener=counts.count, waits=counts.waits),
     ):
         yield
 
@@ -115,12 +115,12 @@ def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True) -> dict[str, 
 
     for parameter in engine.model.parameters():
         parameter.register_post_accumulate_grad_hook(note_gradient)
-    with counting(Tally(gradients)):  # a run's rehearsal
+    with counting(Counts(gradients)):  # a run's preflight
         engine.accumulate(
             loss.loss_sums(engine.model, TRITON, batch.micro_batches[0], ranks.device)[0].sum(), is_last=False
         )
 
-    micro_steps, update, apply = Tally(gradients), Tally(gradients), engine.update
+    micro_steps, update, apply = Counts(gradients), Counts(gradients), engine.update
 
     def counted_update(*arguments: Any) -> Any:
         with counting(update):

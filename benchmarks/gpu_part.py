@@ -14,7 +14,9 @@ import torch
 
 from benchmarks.gpu_check import NO_GPU
 from benchmarks.gpu_packages import CHECKOUT
+from benchmarks.quick_interpreter import enable_quick_interpreter
 from benchmarks.timing import Figures, Scale
+from bertforge.files.processes import collect_garbage_less_often
 from bertforge.kernels.selection.backend import load_triton
 
 
@@ -30,6 +32,7 @@ def tests(scale: Scale, figures: Figures) -> None:
 
 
 def main(function: str, folder: str, *options: str) -> None:
+    collect_garbage_less_often()
     toy = "--toy" in options
     if not (toy or torch.cuda.is_available()):
         print(f"torch {torch.__version__} sees no GPU. To try the code on a CPU, add --toy")
@@ -37,6 +40,8 @@ def main(function: str, folder: str, *options: str) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     logging.getLogger("bertforge").setLevel(logging.INFO)
     scale, figures = Scale.of(toy), Figures(Path(folder))
+    if scale.device.type == "cpu":
+        enable_quick_interpreter()
     load_triton(scale.device)
     device = "toy sizes on a CPU" if toy else torch.cuda.get_device_name()
     triton = importlib.import_module("triton")

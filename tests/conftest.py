@@ -5,11 +5,13 @@ import sys
 import pytest
 import torch
 
-from bertforge.kernels.selection.interpreter import enable_interpreter
+from benchmarks.quick_interpreter import enable_quick_interpreter
+from bertforge.files.processes import collect_garbage_less_often
 from support.commands import REPOSITORY, bertforge, execute
 
+collect_garbage_less_often()
 if not torch.cuda.is_available():
-    enable_interpreter()
+    enable_quick_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -39,14 +41,14 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vocab(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("vocab")
-    bertforge("vocab", f"input={corpus}", f"out={out}", "size=601")
+    bertforge("vocab", f"input={corpus}", f"out={out}", "size=601", "workers=1")
     return out
 
 
 @pytest.fixture(scope="session")
 def two_lengths(corpus, vocab, tmp_path_factory):
     out = tmp_path_factory.mktemp("shards")
-    settings = ["seq_len=[32,96]", "dupe_factor=2", "validation_share=0.02", "short_rows=0.4", "workers=1"]
+    settings = ["seq_len=[32,96]", "dupe_factor=2", "validation_tokens=500", "short_rows=0.4", "workers=1"]
     bertforge("preprocess", f"input={corpus}", f"tokenizer={vocab}", f"out={out}", *settings)
     return out
 
@@ -60,7 +62,8 @@ def shards(two_lengths):
 def small_job(shards):
     """Arguments of a quick `pretrain`, with sizes that divide evenly among no number of ranks."""
     sizes = ["model.layers=2", "model.hidden=34", "model.heads=2", "model.intermediate=53", "model.max_positions=97"]
-    return [f"data={shards}", "model=tiny", *sizes, "steps=6", "batch_size=12", "log_every=1", "device=cpu"]
+    machine = ["device=cpu", "peak_tflops=1"]  # measuring the peak takes seconds in 16 bits
+    return [f"data={shards}", "model=tiny", *sizes, "steps=6", "batch_size=12", "log_every=1", *machine]
 
 
 @pytest.fixture(scope="session")

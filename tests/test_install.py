@@ -1,6 +1,7 @@
 """The package as users get it: in a new environment outside the checkout."""
 
 import importlib.metadata
+import json
 import shutil
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ import tomllib
 import pytest
 import transformers
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from support.commands import REPOSITORY, execute, read_metrics
@@ -35,11 +37,31 @@ def test_every_dependency_has_an_upper_bound_that_its_pin_is_within():
         assert importlib.metadata.version(requirement.name) in requirement.specifier
 
 
+def link_files(distribution, site):
+    for file in distribution.files:
+        link = site / file
+        if ".." not in file.parts and not link.is_symlink():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file.locate())
+
+
 def install_a_wheel_with_only_torch_pinned(python, source, folder):
-    """pip takes the newest of all else that our bounds allow, as it does for a user."""
+    """pip chooses the newest of all else that our bounds allow, as it does for a user, and nothing more is there."""
     execute([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source])
     torch = f"torch=={Version(importlib.metadata.version('torch')).base_version}"
-    execute([sys.executable, "-m", "pip", "--python", python, "install", *folder.glob("*.whl"), torch])
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
+    chosen = json.loads(execute([*pip, "--dry-run", "--report=-", *folder.glob("*.whl"), torch]).stdout)["install"]
+
+    # Unpacking takes minutes, so what the tests' own environment has in the chosen version is linked instead.
+    at_hand = {(canonicalize_name(one.name), one.version): one for one in importlib.metadata.distributions()}
+    missing = []
+    for package in chosen:
+        name, version = canonicalize_name(package["metadata"]["name"]), package["metadata"]["version"]
+        if name != "bertforge" and (name, version) in at_hand:
+            link_files(at_hand[name, version], next(folder.glob("venv/lib/*/site-packages")))
+        else:
+            missing.append(package["download_info"]["url"])
+    execute([*pip, "--no-deps", "--no-compile", *missing])
 
 
 def install_from_git_beside_borrowed_packages(python, source, folder):
@@ -49,24 +71,34 @@ def install_from_git_beside_borrowed_packages(python, source, folder):
     execute([python, "-m", "pip", "install", *options, f"git+file://{source}"])
 
 
-@pytest.mark.parametrize("install", [install_a_wheel_with_only_torch_pinned, install_from_git_beside_borrowed_packages])
-def test_an_installed_copy_runs_the_main_job(install, source, corpus, tmp_path):
-    execute([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"])
-    python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/bertforge"
-    install(python, source, tmp_path)
+def installed_by(install, source, folder):
+    """The command of a new environment."""
+    execute([sys.executable, "-m", "venv", "--without-pip", folder / "venv"])
+    python = folder / "venv/bin/python"
+    install(python, source, folder)
+    script = "from bertforge.files import errors; print(errors.__file__)"
+    assert execute([python, "-c", script], cwd=folder).stdout.startswith(str(folder / "venv"))
+    return folder / "venv/bin/bertforge"
 
+
+def test_an_installed_wheel_runs_the_main_job(source, corpus, tmp_path):
+    command = installed_by(install_a_wheel_with_only_torch_pinned, source, tmp_path)
     tuned = ["device=cpu", "kernels=triton", "tune=true", "optimizer=lamb"]
     for arguments in (
-        ["vocab", f"input={corpus}", "out=vocab", "size=500"],
+        ["vocab", f"input={corpus}", "out=vocab", "size=500", "workers=1"],
         ["preprocess", f"input={corpus}", "out=shards", "tokenizer=vocab", "seq_len=32", "dupe_factor=2", "workers=2"],
         ["pretrain", "data=shards", "out=run", "model=tiny", "steps=3", "batch_size=8", "nproc=2", *tuned],
         ["fill-mask", "init=run", "text=a [MASK]", "kernels=triton"],
+        ["report", "run"],
     ):
         execute([command, *arguments], cwd=tmp_path, XDG_CACHE_HOME=tmp_path)
     assert read_metrics(tmp_path / "run")[-1]["step"] == 3 and (tmp_path / "run/tuning.json").exists()
+    transformers.BertForPreTraining.from_pretrained(tmp_path / "run/model")
 
-    script = "from bertforge.kernels.selection import backend; print(backend.__file__)"
-    assert execute([python, "-c", script], cwd=tmp_path).stdout.startswith(str(tmp_path / "venv"))
+
+def test_a_copy_installed_from_git_trains(source, small_job, tmp_path):
+    command = installed_by(install_from_git_beside_borrowed_packages, source, tmp_path)
+    execute([command, "pretrain", *small_job, "steps=1", "kernels=triton", "batch_size=2", "out=run"], cwd=tmp_path)
     transformers.BertForPreTraining.from_pretrained(tmp_path / "run/model")
 
 

@@ -11,6 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bertforge.files.processes import collect_garbage_less_often
+
 
 def register_the_device() -> None:
     """Before torch is imported, since it looks for CUDA's hooks only once."""
@@ -26,6 +28,7 @@ def register_the_device() -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_less_often()
     register_the_device()
     from benchmarks.pretend_cuda.runtime import pretend
 

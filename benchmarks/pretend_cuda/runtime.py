@@ -1,5 +1,6 @@
 """`torch.cuda`, NCCL and Triton's launcher for the pretend device, which passes for an H100."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.pretend_cuda.tensors import DeviceMode, is_on_device, note_wait, on_host, pin
-from bertforge.kernels.selection.interpreter import enable_interpreter
+from benchmarks.quick_interpreter import enable_quick_interpreter
 
 _CARD = SimpleNamespace(name="Pretend H100", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
 
@@ -74,7 +75,7 @@ def _launching_on_the_host(launch: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def pretend() -> Iterator[None]:
-    enable_interpreter()
+    enable_quick_interpreter()
     from triton.runtime.interpreter import InterpretedFunction
 
     start_group = dist.init_process_group
@@ -93,6 +94,7 @@ def pretend() -> Iterator[None]:
             patch.object(torch.nn.Module, "_apply", _convert_parameters),
             patch.multiple(dist, init_process_group=start_gloo_group, get_backend=lambda *_: "nccl"),
             patch.object(InterpretedFunction, "run", _launching_on_the_host(InterpretedFunction.run)),
+            patch.object(gc, "collect", _nothing),  # DeepSpeed collects a dozen times as it starts, to log GPU memory
             torch.autograd.set_multithreading_enabled(False),
             DeviceMode(),
         ):

@@ -23,7 +23,7 @@ class Cluster:
         deadline = time.monotonic() + seconds
         while not (found := re.search(pattern, printed := self.run(*command))):
             assert time.monotonic() < deadline, printed
-            time.sleep(0.5)
+            time.sleep(0.2)
         return found
 
     def start(self, *arguments, cwd, **variables):

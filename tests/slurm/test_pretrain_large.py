@@ -1,5 +1,7 @@
 """The real script, on a real Slurm of two nodes with pretend GPUs."""
 
+import os
+import signal
 import sysconfig
 
 import pytest
@@ -58,6 +60,13 @@ def test_with_no_arguments_it_starts_eight_tasks_a_node_in_the_sites_container(m
     assert sorted(log.splitlines()) == [f"node{node} {task} {rest}" for node in nodes for task in range(8)]
 
 
+def test_the_first_releases_scripts_can_still_choose_the_model_and_the_command(cluster, home):
+    echo = {"BERTFORGE": "/bin/echo", "cwd": home}
+    one_task = ["--nodes=1", "--gpus-per-node=1", SCRIPT]
+    assert "model=base recipe=nvidia" in cluster.submit(*one_task, BERTFORGE_MODEL="base", **echo)[1]
+    assert cluster.submit(*one_task, "task=ner", BERTFORGE_COMMAND="finetune", **echo)[1] == "finetune task=ner\n"
+
+
 def test_without_the_default_data_it_prints_the_command_that_makes_it(cluster, tmp_path):
     state, log = cluster.submit(SCRIPT, cwd=tmp_path)
     assert state == "FAILED" and "bertforge preprocess input=" in log and "out=data/shards" in log
@@ -71,33 +80,28 @@ def test_gpus_that_torch_cannot_use_stop_the_job(cluster, home):
 
 
 def test_at_its_time_limit_a_job_requeues_itself_and_finishes_both_phases_as_one_run(cluster, two_lengths, tmp_path):
-    # Harmless settings make the first attempt far too slow for its limit, on any machine.
-    slow = '((SLURM_RESTART_COUNT)) || set -- "$@" validation.every=1 micro_batch_tokens=96'
-    wrapper = shell_script(tmp_path / "wrapper", f'{slow}\nexec {INSTALLED["BERTFORGE"]} "$@"')
-    job = [
-        *TINY,
-        f"data={two_lengths}",
-        "device=cpu",
-        "steps=300",
-        "batch_size=4",
-        "phase2.steps=10",
-        "phase2.batch_size=2",
-    ]
-    number = cluster.start(
-        "--gpus-per-node=1", "--time=2", "--signal=USR1@60", SCRIPT, *job, cwd=tmp_path, BERTFORGE=wrapper
-    )
+    wrapper = shell_script(tmp_path / "wrapper", f'echo $$ >>pids\nexec {INSTALLED["BERTFORGE"]} "$@"')
+    sizes = ["steps=100", "batch_size=4", "phase2.steps=10", "phase2.batch_size=2"]
+    job = [*TINY, f"data={two_lengths}", "device=cpu", *sizes]
+    number = cluster.start("--gpus-per-node=1", "--time=30", SCRIPT, *job, cwd=tmp_path, BERTFORGE=wrapper)
+    cluster.wait_for(["sh", "-c", f"cat {tmp_path}/runs/large/metrics.jsonl || true"], "loss", 120)
+
+    # Slurm looks at time limits twice a minute. The ranks are held until its warning, which comes with a SIGCONT.
+    for pid in (tmp_path / "pids").read_text().split():
+        os.kill(int(pid), signal.SIGSTOP)
+    cluster.run("scontrol", "update", f"JobId={number}", "TimeLimit=5")
     cluster.wait_for(["scontrol", "show", "job", number], r"JobState=PENDING(.|\n)*Restarts=1", 200)
     cluster.run("scontrol", "update", f"JobId={number}", "TimeLimit=30")
     state, log = cluster.outcome(number, tmp_path)
 
     assert state == "COMPLETED" and "and stopped, as asked" in log and "resuming from" in log, log
     rows = read_metrics(tmp_path / "runs/large")
-    assert [row["step"] for row in rows] == list(range(1, 311))
-    assert [row["lr"] for row in rows[300:303]] == pytest.approx([2e-3, 4e-3, 4e-3 * 0.8**0.5])
+    assert [row["step"] for row in rows] == list(range(1, 111))
+    assert [row["lr"] for row in rows[100:103]] == pytest.approx([2e-3, 4e-3, 4e-3 * 0.8**0.5])
     files = sorted(tmp_path.glob("runs/large/wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     logged = [row for file in files for row in wandb_files.history(wandb_files.read_records(file)) if "loss" in row]
-    assert [row["step"] for row in logged] == list(range(1, 311))
+    assert [row["step"] for row in logged] == list(range(1, 111))
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, home):

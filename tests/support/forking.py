@@ -24,7 +24,8 @@ from unittest.mock import patch
 def _server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["support.preloaded"])
-    variables = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
+    tests = Path(__file__).parents[1]
+    variables = {"PYTHONPATH": f"{tests}:{tests.parent}", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
     with patch.dict(os.environ, variables):
         multiprocessing.forkserver.ensure_running()
     return context

@@ -6,13 +6,16 @@ import logging
 
 import torch
 
+from benchmarks.quick_interpreter import enable_quick_interpreter
 from bertforge.cli.commands import COMMANDS, module_of
 from bertforge.train.distributed.engine import import_deepspeed
 
 gc.disable()
+enable_quick_interpreter()
 logging.getLogger().addHandler(logging.NullHandler())  # as the command does, before Beam is imported
-for module in ("bertforge.cli.dispatch", "wandb", *map(module_of, COMMANDS)):
+for module in ("bertforge.cli.dispatch", "torch._dynamo", "wandb", "sklearn.metrics", *map(module_of, COMMANDS)):
     importlib.import_module(module)
 import_deepspeed(torch.device("cpu"))
+importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # every engine does, and it brings Inductor
 gc.freeze()  # or each fork's collector would copy every page
 gc.enable()

@@ -15,7 +15,7 @@ import torch
 from benchmarks.pretend_cuda import tensors
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.config import compose_settings
-from bertforge.files.processes import collect_garbage_less_often, run_without_teardown
+from bertforge.files.processes import run_without_teardown
 from bertforge.model import batch
 from bertforge.model.encoder import Layer
 from bertforge.train.commands import finetune, pretrain
@@ -64,7 +64,6 @@ def run_job(name, command, arguments, folder):
 
 def main():
     folder, jobs = sys.argv[1], json.loads(sys.argv[2])
-    collect_garbage_less_often()
     interpreter.mend_bf16(pytest.MonkeyPatch())
     tuning.SECONDS = 3600  # every candidate's code is to run, however slow the pretence
     with join_ranks(launched_placement() or Placement(), "cuda") as ranks:

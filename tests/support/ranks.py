@@ -107,7 +107,7 @@ def with_and_without_context(ranks, arguments, folder):
 
 
 def dropout_seeds(ranks, arguments, folder):
-    """Those of the training steps. The rehearsal before them has no weight, and is the same on every rank."""
+    """Those of the training steps. The preflight before them has no weight, and is the same on every rank."""
     rngs, new, plan = [], DropoutRng.new, plan_of(arguments)
 
     def recording_step(*step):

@@ -2,12 +2,14 @@
 
 import random
 import subprocess
+import sys
 import time
 
 import pytest
 
 from support import ranks
-from support.commands import BERTFORGE, bertforge, contents, error_of, execute, read_metrics
+from support.commands import REPOSITORY, bertforge, contents, error_of, execute, read_metrics
+from support.forking import Forked
 from support.running import running
 
 
@@ -76,11 +78,9 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_good_checkpoint(job, tmp_p
 
     def on_disk(kilobytes):
         (tmp_path / "disk").mkdir(exist_ok=True)
-        script = (
-            f'mount -t tmpfs -o size={kilobytes}k none disk && "$@"; code=$?; cp -r disk/run {kilobytes}; exit $code'
-        )
-        command = [*BERTFORGE, "pretrain", *job, "checkpoint.every=2", "checkpoint.keep=1", "out=disk/run"]
-        return execute(["unshare", "--mount", "sh", "-c", script, "-", *command], expect=1, cwd=tmp_path).stderr
+        command = [sys.executable, REPOSITORY / "tests/support/small_disk.py", kilobytes, "pretrain", *job]
+        command += ["checkpoint.every=2", "checkpoint.keep=1", "out=disk/run"]
+        return execute(command, expect=1, cwd=tmp_path, start=Forked).stderr
 
     assert "error: cannot save step 0 in disk/run/checkpoints" in on_disk(200)
     stderr = on_disk(900)  # room for one checkpoint and a half

@@ -1,0 +1,39 @@
+"""Spares Triton's interpreter work that changes no result, for the tests and benchmarks that run kernels on a CPU."""
+
+import dataclasses
+from functools import cache
+from typing import Any
+
+from bertforge.kernels.selection.interpreter import enable_interpreter
+
+
+def _swap_once_a_launch(interpreter: Any) -> None:
+    """It swaps its own functions into triton.language anew at every call of a helper."""
+    swap, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    swapped: set[str] = set()  # the modules for which that has been done in this launch
+
+    def swap_once(function: Any) -> Any:
+        if function.__module__ in swapped:
+            return None
+        swapped.add(function.__module__)
+        return swap(function)
+
+    def launch_afresh(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        swapped.clear()
+        return launch(executor, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = swap_once, launch_afresh
+
+
+@cache
+def enable_quick_interpreter() -> None:
+    enable_interpreter()
+    from triton.runtime import interpreter
+
+    _swap_once_a_launch(interpreter)
+    # It repeats all integer arithmetic in 64 bits to look for overflow, and outside its debug mode drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # It builds its table of types at every look-up.
+    look_up = cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: look_up(kind.scalar if not kind.scalar.is_ptr() else interpreter.tl.uint64)
