@@ -20,11 +20,15 @@ $(READY): requirements.txt pyproject.toml setup.py
 demo: $(READY)
 	@demo/run.sh
 
+# Whole files, so that their fixtures are made once, and in the order that tests/conftest.py gives them.
+PYTEST := .venv/bin/python -m pytest --dist=loadfile --no-loadscope-reorder
+
+# Three workers keep two cores busy while a test waits for Slurm, a download or a time-out.
 test: $(READY)
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST) --numprocesses=3 $(ARGS)
 
 test-quick: $(READY)
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow and not large"
+	$(PYTEST) --numprocesses=2 -m "not slow and not large" $(ARGS)
 
 docs: $(READY)
 	.venv/bin/python docs/write_keys.py >docs/keys.md.new && mv docs/keys.md.new docs/keys.md

@@ -16,6 +16,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """Files of slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not hasattr(item.module, "pytestmark"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

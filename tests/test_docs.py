@@ -73,7 +73,6 @@ def test_a_guides_examples_run(page, results, folder):
     assert all((folder / name).exists() for name in results)
 
 
-@pytest.mark.slow
 def test_the_quick_start_runs(tmp_path):
     (tmp_path / "demo").symlink_to(REPOSITORY / "demo")
     on_a_laptop = (DOCS / "quickstart.md").read_text().partition("## BERT-Large")[0]

@@ -15,6 +15,8 @@ from packaging.version import Version
 
 from support.commands import REPOSITORY, execute, read_metrics
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):

@@ -6,6 +6,8 @@ import pytest
 
 from support.commands import REPOSITORY, execute
 
+pytestmark = pytest.mark.slow
+
 CHECK = REPOSITORY.parent / "shared/released/check.py"
 
 

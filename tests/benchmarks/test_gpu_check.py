@@ -10,6 +10,8 @@ from benchmarks import gpu_check, gpu_learning, gpu_packages, gpu_summary, kerne
 from support import ranks
 from support.commands import REPOSITORY, execute, read_metrics
 
+pytestmark = pytest.mark.slow
+
 
 def test_parts_run_one_after_another_add_up_to_the_whole_at_toy_size(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--toy", f"--out={tmp_path}"]

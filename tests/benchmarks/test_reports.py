@@ -7,6 +7,8 @@ import pytest
 from benchmarks import kernel_report
 from support.commands import REPOSITORY, execute
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_kernels_compile_within_their_limits_for_four_generations_of_gpu():
     printed = execute([sys.executable, "-m", "benchmarks.kernel_report"], cwd=REPOSITORY).stdout

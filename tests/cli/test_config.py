@@ -106,6 +106,7 @@ def test_a_mistake_is_one_line_and_an_exit_code(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "forbidden"),
     [

@@ -34,6 +34,7 @@ def check(attention, lengths, dropout, dtype, device, heads=2, dim=64):
             assert error < TOLERANCES[dtype], f"d{name} at length {len(got)}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("length", LENGTHS)
@@ -41,6 +42,7 @@ def test_one_sequence_matches_float64(length, dropout, dtype, device):
     check(attention_triton.attention, [length], dropout, dtype, device, heads=1 if length > 500 else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_mixed_lengths_match_float64(dropout, dtype, device):

@@ -40,6 +40,7 @@ def largest_difference(ours, name, inputs):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["google-bert/bert-base-uncased", pytest.param("google-bert/bert-large-uncased", marks=pytest.mark.large)]
 )

@@ -10,6 +10,8 @@ from bertforge.preprocessing.execution.dask_cluster import dask_cluster
 from bertforge.preprocessing.settings import DaskSettings
 from support.commands import REPOSITORY, bertforge, contents
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_dask_workers_on_two_nodes_give_the_same_bytes_though_one_is_killed(cluster, corpus, vocab, tmp_path):
     (tmp_path / "text").write_bytes(gzip.compress(corpus.read_bytes() * 40, 1))

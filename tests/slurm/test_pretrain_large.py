@@ -12,6 +12,8 @@ from support import wandb_files
 from support.commands import REPOSITORY, bertforge, read_metrics
 from support.task_files import write_task_files
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = REPOSITORY / "slurm/pretrain_large.sh"
 INSTALLED = {"BERTFORGE": f"{sysconfig.get_path('scripts')}/bertforge"}
 TINY = ["model=tiny", "steps=6", "batch_size=16", "log_every=1", "model.dropout=0"]

@@ -16,6 +16,7 @@ from support.commands import bertforge, execute, hub_model, shared_corpus
 from support.task_files import sentence, write_csv
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "texts", "masked"),
     [
@@ -55,6 +56,7 @@ def test_states_and_filled_masks_match_transformers(name, texts, masked):
         )
 
 
+@pytest.mark.slow
 def test_a_published_tagger_gets_its_reference_score(tmp_path):
     sentences = [
         one

@@ -19,6 +19,8 @@ from bertforge.preprocessing.settings import DaskSettings, PreprocessSettings, S
 from bertforge.preprocessing.stages import scatter
 from support.commands import BERTFORGE, bertforge, contents, environment, error_of, read_rows
 
+pytestmark = pytest.mark.slow
+
 WORDS = 30_000
 LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1"}
 FIRST_WORD, STOP, SUFFIX = 7, 5, 6

@@ -12,6 +12,8 @@ from bertforge.preprocessing.settings import CorpusSettings
 from bertforge.preprocessing.shards.format import ShardSet
 from support.commands import bertforge, hub_model, read_rows, shared_corpus
 
+pytestmark = pytest.mark.slow
+
 # enwiki-extracted-2015 has a test file of its own.
 CORPORA = {
     "bert-sample": ("format=blocks encoding=utf-8", "en", "properly"),

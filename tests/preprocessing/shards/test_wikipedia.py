@@ -10,6 +10,8 @@ import tokenizers
 
 from support.commands import bertforge, hub_model, read_metrics, read_rows, shared_corpus
 
+pytestmark = pytest.mark.slow
+
 PASSES = 2
 CLS, SEP, MASK, FIRST_ORDINARY = 101, 102, 103, 999  # in Google's uncased vocabulary
 

@@ -9,6 +9,7 @@ def init():
     return f"init={hub_model('google-bert/bert-base-uncased')}"
 
 
+@pytest.mark.slow
 def test_base_fills_masks_as_it_does_in_transformers(init, tmp_path):
     (tmp_path / "texts").write_text("The capital of France is [MASK].\r\n\r\n[MASK] is a [MASK].\r\n", "utf-8-sig")
     lines = bertforge("fill-mask", init, f"input={tmp_path}/texts", "top=2").stdout.splitlines()

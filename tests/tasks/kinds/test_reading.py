@@ -65,6 +65,7 @@ def tokenizer(vocab):
     return load_tokenizer(ModelSource(str(vocab), "init"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "name", "count"), ROWS)
 def test_every_published_file_gives_its_rows_and_known_labels(task, name, count):
     path, labelled = shared_corpus(name, "tasks"), not (name.startswith("glue") and "/test" in name)

@@ -12,6 +12,8 @@ from support.commands import REPOSITORY, bertforge, contents, error_of, execute,
 from support.forking import Forked
 from support.running import running
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(small_job):

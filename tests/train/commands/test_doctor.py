@@ -1,8 +1,11 @@
 import re
 
+import pytest
 import torch
 
 from support.commands import bertforge
+
+pytestmark = pytest.mark.slow
 
 
 def test_doctor_reports_versions_devices_kernels_tuning_a_missing_compiler_and_bandwidth(tmp_path):

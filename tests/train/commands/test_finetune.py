@@ -25,6 +25,8 @@ from support.commands import contents, read_metrics
 from support.numerics import relative_error
 from support.task_files import WORDS, write_csv, write_task_files
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 STOCK = {
     "classify": ("reviews.csv", transformers.BertForSequenceClassification),

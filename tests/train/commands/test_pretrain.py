@@ -12,6 +12,8 @@ from bertforge.files.locks import exclusive
 from support import ranks, wandb_files
 from support.commands import BERTFORGE, bertforge, contents, error_of, execute, launch, read_metrics, read_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two_phases(small_job, two_lengths):

@@ -8,6 +8,8 @@ import pytest
 from support import ranks
 from support.commands import REPOSITORY, execute, read_metrics
 
+pytestmark = pytest.mark.slow
+
 OWN_STEP = ["lamb", "adamw", "muon"]
 
 

@@ -10,6 +10,8 @@ from support import ranks
 from support.commands import BERTFORGE, execute, launch, read_metrics
 from support.running import running
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = "steps=1000000"
 
 

@@ -16,6 +16,8 @@ from support.commands import contents, read_metrics, read_rows
 from support.numerics import relative_error
 from support.peers import padded_inputs, plain_training
 
+pytestmark = pytest.mark.slow
+
 CASES = list(itertools.product(["adamw", "lamb"], [1, 2, 3], [100_000, 48]))
 CASES += [("muon", 1, 48), ("muon", 2, 100_000), ("muon", 3, 48)]
 RATES = [0.005, 0.01, *(0.01 * (1 - step / 6) for step in range(2, 6))]

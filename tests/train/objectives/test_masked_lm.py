@@ -18,6 +18,8 @@ from support import ranks
 from support.commands import contents, read_metrics, read_rows
 from support.peers import padded_inputs
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

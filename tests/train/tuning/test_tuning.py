@@ -24,6 +24,8 @@ from bertforge.train.tuning.record import MICRO_BATCH, OUT_OF_TIME
 from support import ranks
 from support.commands import bertforge, contents, error_of, read_metrics
 
+pytestmark = pytest.mark.slow
+
 CONFIG = BertConfig(64, layers=2, hidden=8, heads=1, intermediate=8)
 
 
