@@ -22,7 +22,8 @@ bertforge COMMAND ... --cfg job  # print every key's value, and stop
 ```
 
 - A dot reaches a nested key, as in `optimizer.lr=5e-4`. If a key is given twice, the last value counts.
-- A list is written `[128,512]`, with no spaces. `null` means "not set", and the table says what happens then.
+- A list is written `[128,512]`, with no spaces. In zsh, put quotes around it.
+- `null` means "not set", and the table says what happens then.
 - Paths and text are taken as you type them, with no quoting beyond the shell's.
 - Every command also takes `offline=true`, which allows no connection beyond the job's own processes.
 - Progress and messages go to standard error, and results to standard output.

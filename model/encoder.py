@@ -45,10 +45,11 @@ class Layer(nn.Module):
         self.mlp_down = LinearDropout(config.intermediate, config.hidden, config.dropout)
         self.mlp_norm = LayerNorm(config.hidden, config.norm_eps, kernels)
 
-    def forward(self, x: Tensor, sequences: Sequences, rows: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, sequences: Sequences, kept: Tensor | None = None) -> Tensor:
         attended, residual = self.attention(x, sequences)
-        if rows is not None:  # after attention, no row affects another
-            attended, residual = attended.index_select(0, rows), residual.index_select(0, rows)
+        if kept is not None:  # after attention, no token affects another
+            attended, residual = attended.index_select(0, kept), residual.index_select(0, kept)
+        # attention_out and mlp_down return a Deferred: the norm after each computes it, and the sum, in one kernel.
         x = self.attention_norm(residual + self.attention_out(attended))
         activated, residual = self.mlp_up(x)
         return self.mlp_norm(residual + self.mlp_down(activated))
@@ -61,11 +62,11 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(Layer(config, kernels) for _ in range(config.layers))
         self.recompute = False  # keep only each layer's input, and run the layer again in the backward pass
 
-    def _run(self, layer: nn.Module, x: Tensor, sequences: Sequences, rows: Tensor | None = None) -> Tensor:
+    def _run(self, layer: nn.Module, x: Tensor, sequences: Sequences, kept: Tensor | None = None) -> Tensor:
         if self.recompute and self.training:
             # Reentrant, because the other kind keeps weights whose memory ZeRO-3 has meanwhile released.
-            return checkpoint(layer, x, sequences, rows, use_reentrant=True)
-        return layer(x, sequences, rows)
+            return checkpoint(layer, x, sequences, kept, use_reentrant=True)
+        return layer(x, sequences, kept)
 
     def states(self, batch: Batch) -> Iterator[Tensor]:
         """[tokens, hidden]: the embeddings, and then each layer's output."""
@@ -73,9 +74,9 @@ class Encoder(nn.Module):
         for layer in self.layers:
             yield (x := self._run(layer, x, batch.sequences))
 
-    def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
-        """[tokens, hidden], or only those `rows` of it, which spares the last layer most of its work on the others."""
+    def forward(self, batch: Batch, kept: Tensor | None = None) -> Tensor:
+        """[tokens, hidden], or only the tokens at the indexes `kept`, which spares the last layer most of its work."""
         x = self.embeddings(batch)
         for layer in self.layers:
-            x = self._run(layer, x, batch.sequences, rows if layer is self.layers[-1] else None)
+            x = self._run(layer, x, batch.sequences, kept if layer is self.layers[-1] else None)
         return x

@@ -1,4 +1,4 @@
-"""The layers that the encoder and its heads are made of. Each runs one operation of a set of `Kernels`."""
+"""The layers that the encoder and its heads are made of. They compute with a set of `Kernels`."""
 
 import dataclasses
 from contextvars import ContextVar

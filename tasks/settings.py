@@ -13,7 +13,7 @@ _INIT = "a finished run, a checkpoint, a Hugging Face folder or a Hub name"
 class TextSettings:
     """How texts are found in a file, and fitted to the model."""
 
-    max_len: int | None = key(None, "most tokens in a sequence; null is the task's usual length", least=8, most=32768)
+    max_len: int | None = key(None, "most tokens in a sequence; null suits model and task", least=8, most=32768)
     stride: int | None = key(None, "tokens by which windows advance; null is 128 for squad, or half a window", least=1)
     text_column: str | None = key(None, "the column with the text, by name or number; null finds it")
     encoding: str = key("auto", "the files' encoding, as a Python codec name; auto decides per file")

@@ -109,8 +109,8 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 
 def test_the_designs_tour_names_functions_that_exist():
-    stops = re.findall(r"`(\w+)` in \[[^\]]*\]\(([^)]+\.py)\)", (DOCS / "design.md").read_text())
-    assert len(stops) == 10
+    stops = re.findall(r"[`.](\w+)` in \[[^\]]*\]\(([^)]+\.py)\)", (DOCS / "design.md").read_text())
+    assert len(stops) == 11
     for function, path in stops:
         assert f"def {function}(" in (DOCS / path).read_text(), f"{function} in {path}"
 

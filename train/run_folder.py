@@ -63,7 +63,8 @@ class RunFolder:
     def read_record(self) -> tuple[str, dict[str, Any]]:
         """(the run's id, its config)"""
         if not self._record.is_file():
-            raise UserError(f"{self.path} is not a run: it has no run.json. Name the out of `pretrain` or `finetune`.")
+            remedy = "Name the out of `pretrain` or `finetune`, or one task's or seed's folder in it."
+            raise UserError(f"{self.path} is not a run: it has no run.json. {remedy}")
         return read_json(self._record)["id"], yaml.safe_load((self.path / "config.yaml").read_bytes())
 
     def read_tunings(self) -> list[Tuning]:

@@ -34,7 +34,7 @@ class OptimizerSettings:
 @dataclass
 class FinetuneOptimizerSettings(OptimizerSettings):
     name: str = key("adamw", "the algorithm; choose it with optimizer=", choices=_OPTIMIZERS)
-    lr: float | None = key(None, "peak learning rate; null is 1e-4 for a small model and 3e-5 for Base", least=0)  # type: ignore[assignment]
+    lr: float | None = key(None, "peak learning rate; null is 1e-4 for tiny and mini, 3e-5 for base", least=0)  # type: ignore[assignment]
     eps: float = key(1e-8, "added to the root of the second moment", least=1e-30)
 
 
@@ -113,7 +113,7 @@ class TrainSettings(MachineSettings):
     )
     activation_checkpointing: bool = key(False, "run each layer twice, to save most of the activations' memory")
     micro_batch_tokens: int | None = key(
-        None, "most tokens in a forward pass; null is tuned, or sized to the card", least=1
+        None, "most tokens in a forward pass; null is tuned, or sized to the GPU", least=1
     )
     peak_tflops: float | None = key(None, "one device's peak, for MFU; null looks it up or measures it", least=1e-6)
     log_every: int = key(10, "steps between rows of metrics", least=1)
@@ -156,7 +156,7 @@ class FinetuneSettings(TrainSettings, TaskSettings):
     group: str | None = key(None, "hold out whole groups: the rows that agree in this column")
     head: str = key("linear", "the output layer; cnn is convolutions over the tokens", choices=("linear", "cnn"))
     freeze: bool = key(False, "train only the head, on the frozen model's features")
-    epochs: float | None = key(None, "passes over the examples; null is 4 for a small model and 3 for Base", least=1e-9)
+    epochs: float | None = key(None, "passes over the examples; null is 4 for tiny and mini, 3 for base", least=1e-9)
     steps: int | None = key(None, "instead of epochs, optimizer steps", least=1)
     batch_size: int | None = key(None, "examples or windows a step, over all ranks; null is 32", least=1)
     warmup: float = key(0.1, "share of the steps over which the learning rate rises", least=0, most=1)

@@ -75,6 +75,6 @@ def run(settings: InspectSettings) -> None:
             for name, value in values.items():
                 shown = "-" if value is None else value
                 shown = f"{shown:,}" if type(shown) is int else shown
-                print(f"  {name:<22}{shown}")
+                print(f"  {name:<22} {shown}")
         _print_rows(shards, settings.rows)
         print()

@@ -31,13 +31,13 @@ from bertforge.train.checkpoint.saver import Saver
 from bertforge.train.checkpoint.snapshot import Snapshot
 from bertforge.train.commands import finetune, pretrain
 from bertforge.train.commands.pretrain_plan import make_plan
+from bertforge.train.data import loader
 from bertforge.train.data.loader import read_batch
 from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed.engine import WEIGHTS, Engine
 from bertforge.train.distributed.launch import run_local_ranks
 from bertforge.train.distributed.placement import launched_placement
 from bertforge.train.distributed.ranks import join_ranks
-from bertforge.train.objectives import masked_lm as masked_rows
 from bertforge.train.plan import Phase
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.trainer import train_step
@@ -74,7 +74,7 @@ def finetunes(ranks, command_lines):
 
 def with_faults(ranks, arguments, folder):
     """The same job sound, and then with each of three faults that leave a run looking normal."""
-    micro_batch, embed, attend = masked_rows.collate, Embeddings.forward, attention_torch.attention
+    micro_batch, embed, attend = loader.collate, Embeddings.forward, attention_torch.attention
 
     def shifted_labels(*given):
         micro = micro_batch(*given)
@@ -91,7 +91,7 @@ def with_faults(ranks, arguments, folder):
     leaking_set = dataclasses.replace(backend.TORCH, attend=partial(backend.TORCH.attend, attention=leaking))
     for name, fault in {
         "sound": nullcontext(),
-        "shifted labels": patch.object(masked_rows, "collate", shifted_labels),
+        "shifted labels": patch.object(loader, "collate", shifted_labels),
         "zeroed positions": patch.object(Embeddings, "forward", no_positions),
         "leaking attention": patch.object(backend, "TORCH", leaking_set),
     }.items():

@@ -22,5 +22,5 @@ def run(settings: PretrainSettings, command: list[str]) -> None:
         log.info("this run is finished: its model is in %s", folder.model)
     else:
         with own_ranks(settings.device, settings.nproc, command) as ranks:
-            if ranks:
+            if ranks:  # None in a process that only started the ranks
                 train(plan, folder, ranks)

@@ -61,7 +61,7 @@ def judge(rows: list[Row]) -> list[Finding]:
             )
         ]
     if len(series(rows, "loss")) < _FEWEST_ROWS:
-        return [Finding("warning", "Too early to tell: the run has logged fewer than three steps.")]
+        return [Finding("warning", "Too early to tell: it has under three rows of metrics. Wait, or lower log_every.")]
     unigram = steps[-1].get("unigram_loss")
     findings = [_fine_tuning(rows) if unigram is None else _pretraining(rows, unigram)]
     if validation := series(rows, "val_mlm_loss"):

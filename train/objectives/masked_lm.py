@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from bertforge.kernels.sequences import to_device
 from bertforge.kernels.sets import Kernels
-from bertforge.model.pretraining import loss_sums
+from bertforge.model import pretraining
 from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.ragged import from_arrow, to_arrow
 from bertforge.preprocessing.rows.masks import Masking
 from bertforge.preprocessing.shards.format import ShardSet
+from bertforge.train.data import loader
 from bertforge.train.data.fresh_masks import with_fresh_masks
-from bertforge.train.data.loader import collate, read_batch
 from bertforge.train.data.order import RankBatch, rows_at
 from bertforge.train.data.short_rows import cut_rows, longest_row
 from bertforge.train.distributed.engine import Engine
@@ -45,8 +45,8 @@ class MaskedLmLoss:
     def loss_sums(
         self, model: nn.Module, kernels: Kernels, micro_batch: pa.Table, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        micro = collate(micro_batch, device)
-        return loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
+        micro = loader.collate(micro_batch, device)
+        return pretraining.loss_sums(kernels, model(micro.batch, micro.masked), micro.masked_ids, micro.pair_labels)
 
     def metrics(self, losses: list[float], correct: list[float], counts: list[float]) -> Metrics:
         """With no masked token or no pair, that loss is zero and its accuracy unknown."""
@@ -93,7 +93,7 @@ class MaskedLmObjective(MaskedLmLoss):
                 rows = with_fresh_masks(rows, hash64(self._seed, place + places), self._masking, self.shards.tokenizer)
             return cut_rows(rows, longest) if longest < self.seq_len else rows
 
-        return read_batch(self.shards.train, self.rows_from(place, count), ranks, max_tokens, edit)
+        return loader.read_batch(self.shards.train, self.rows_from(place, count), ranks, max_tokens, edit)
 
     @torch.no_grad()
     def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation:
@@ -101,7 +101,7 @@ class MaskedLmObjective(MaskedLmLoss):
         split, sums, counts = self.shards.validation, [], []
         engine.model.eval()
         for rows in np.array_split(np.arange(len(split)), -(-len(split) // _VALIDATION_ROWS)):
-            batch = read_batch(split, rows, ranks, max_tokens)
+            batch = loader.read_batch(split, rows, ranks, max_tokens)
             counts.append(batch.counts)
             for micro_batch in batch.micro_batches:
                 ranks.note_progress()

@@ -42,7 +42,7 @@ def out(tmp_path_factory):
     sources = [f"sources.{name}.input={shared_corpus(name)}" for name in CORPORA]
     tokenizer = hub_model("google-bert/bert-base-multilingual-cased")
     settings = ["dupe_factor=1", "pairs=none", "seq_len=512", "validation_share=0", "masking=whole_word"]
-    bertforge("preprocess", *sources, f"tokenizer={tokenizer}", f"out={folder}", *settings)
+    bertforge("preprocess", *sources, f"tokenizer={tokenizer}", f"out={folder}", "workers=1", *settings)
     return folder
 
 
