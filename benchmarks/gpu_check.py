@@ -37,7 +37,7 @@ _TOY_SECONDS = 600
 def _environment(scratch: Path) -> dict[str, str]:
     """With this checkout as the package, installed or not, and one Triton cache for all parts and calls."""
     (scratch / "bertforge").mkdir()
-    for folder in ("files", "preprocessing", "kernels", "model", "tasks", "train", "cli", "conf"):
+    for folder in gpu_packages.CODE_FOLDERS:
         (scratch / "bertforge" / folder).symlink_to(gpu_packages.CHECKOUT / folder)
     (scratch / "benchmarks").symlink_to(gpu_packages.CHECKOUT / "benchmarks")
     paths = [str(scratch), str(gpu_packages.PACKAGES), *filter(None, [os.environ.get("PYTHONPATH")])]

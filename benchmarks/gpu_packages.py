@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+CODE_FOLDERS = ("files", "preprocessing", "kernels", "model", "tasks", "train", "cli", "conf")
 WHEELS, PACKAGES = CHECKOUT / "build/gpu-wheels", CHECKOUT / "build/gpu-packages"
 # Package -> module. Each is taken without its dependencies, or pip would fetch another torch.
 _PURE_PYTHON = {"deepspeed": "deepspeed", "antlr4-python3-runtime": "antlr4"}  # published only as source

@@ -14,6 +14,13 @@ def overview() -> str:
     return "\n".join([usage, "", *commands, "", "`bertforge COMMAND --help` lists a command's keys."])
 
 
+def as_typed(value: Any) -> str | None:
+    """A default as it would be written on the command line, or None if the user must give the key."""
+    if value in (keys.REQUIRED, [keys.REQUIRED]):
+        return None
+    return value if isinstance(value, str) else json.dumps(value).replace(" ", "")
+
+
 def command_help(name: str, settings: Any, config_dir: str | None) -> str:
     command = COMMANDS[name]
     rows = [(f"{group}=", " | ".join(group_options(group, config_dir))) for group in command.groups]
@@ -21,10 +28,8 @@ def command_help(name: str, settings: Any, config_dir: str | None) -> str:
         text = field.metadata["help"]
         if choices := field.metadata["choices"]:
             text += f" ({' | '.join(map(str, choices))})"
-        if value in (keys.REQUIRED, [keys.REQUIRED]):
-            rows.append((f"{key}=", f"required: {text}"))
-        else:
-            rows.append((f"{key}={value if isinstance(value, str) else json.dumps(value).replace(' ', '')}", text))
+        default = as_typed(value)
+        rows.append((f"{key}=", f"required: {text}") if default is None else (f"{key}={default}", text))
     rows.append(("offline=false", "true allows no connection beyond the job's own processes"))
     rows.append(("--cfg job", "print the config and stop"))
     if command.groups:

@@ -1,12 +1,11 @@
 """Prints docs/keys.md from the commands' settings, so that the page cannot fall behind them. `make docs` runs it."""
 
 import dataclasses
-import json
-from typing import Any
 
 from bertforge.cli.arguments import Arguments
 from bertforge.cli.commands import COMMANDS
 from bertforge.cli.config import compose_settings, group_options
+from bertforge.cli.help import as_typed
 from bertforge.files import keys
 from bertforge.preprocessing.settings import SourceSettings
 
@@ -34,12 +33,6 @@ GROUPS = {
     "recipe": "a [set of defaults](guides/pretraining.md#choose-a-recipe) for the other keys",
     "optimizer": "the optimizer, with its own defaults for `optimizer.*`",
 }
-
-
-def shown(value: Any) -> str:
-    if value in (keys.REQUIRED, [keys.REQUIRED]):
-        return "**required**"
-    return f"`{value if isinstance(value, str) else json.dumps(value).replace(' ', '')}`"
 
 
 def legal_values(field: dataclasses.Field) -> str:
@@ -82,9 +75,11 @@ def section(name: str) -> str:
     if any(key == "sources" for key, _, _ in leaves):
         leaves = [leaf for leaf in leaves if leaf[0] != "sources"] + list(keys.walk(SourceSettings(), "sources.NAME."))
     # What must be given comes first.
-    leaves.sort(key=lambda leaf: "required" not in shown(leaf[2]) or leaf[0].startswith("sources."))
+    leaves.sort(key=lambda leaf: as_typed(leaf[2]) is not None or leaf[0].startswith("sources."))
     for key, field, value in leaves:
-        default = shown(value) + (f", from `{owners[key]}`" if key in owners else "")
+        default = "**required**" if (typed := as_typed(value)) is None else f"`{typed}`"
+        if key in owners:
+            default += f", from `{owners[key]}`"
         if key == "sources.NAME.input":
             default = "required for each source"
         lines.append(row(key, default, field.metadata["help"], legal_values(field)))

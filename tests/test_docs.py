@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from benchmarks.gpu_packages import CODE_FOLDERS
 from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.commands import COMMANDS
 from bertforge.cli.config import compose_settings
@@ -19,7 +20,6 @@ from support.task_files import write_csv, write_task_files
 
 DOCS = REPOSITORY / "docs"
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
-PACKAGE = ["files", "preprocessing", "kernels", "model", "tasks", "train", "cli", "conf"]
 
 
 def blocks(text):
@@ -80,18 +80,25 @@ def test_the_quick_start_runs(tmp_path):
     assert {"report.html", "model"} <= {path.name for path in (tmp_path / "runs/first/run").iterdir()}
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.stem not in ("keys", "extending")], ids=lambda p: p.stem
-)
+def bertforge_lines(page):
+    """The arguments of each `bertforge` command on the page, also of those that a job script runs."""
+    scripts = {
+        "slurm/pretrain_large.sh": ["bertforge", "pretrain", "data=data/shards", "out=runs/large"],
+        "slurm/finetune.sh": ["bertforge", "finetune"],
+        "slurm/preprocess.sh": ["bertforge", "preprocess"],
+    }
+    shell = "".join(code for _, language, code in blocks(page.read_text()) if language == "sh")
+    lines = [[part for word in words for part in scripts.get(word, [word])] for words in command_lines(shell)]
+    return [words[words.index("bertforge") + 1 :] for words in lines if "bertforge" in words and "--help" not in words]
+
+
+WITH_COMMANDS = [page for page in PAGES if page.stem not in ("keys", "extending") and bertforge_lines(page)]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
 def test_every_command_in_the_manual_has_known_keys_and_legal_values(page):
-    scripts = {f"slurm/{name}.sh": name.partition("_")[0] for name in ("pretrain_large", "finetune", "preprocess")}
-    for _, language, code in blocks(page.read_text()):
-        for words in command_lines(code) if language == "sh" else []:
-            words = [part for word in words for part in (["bertforge", scripts[word]] if word in scripts else [word])]
-            if "bertforge" in words and "--help" not in words:
-                name, *given = words[words.index("bertforge") + 1 :]
-                from_the_script = ["data=shards", "out=run"] if words[0] == "sbatch" and name == "pretrain" else []
-                keys.check(compose_settings(name, parse_arguments(from_the_script + given, COMMANDS[name].positional)))
+    for name, *given in bertforge_lines(page):
+        keys.check(compose_settings(name, parse_arguments(given, COMMANDS[name].positional)))
 
 
 def test_the_reference_of_keys_is_current():
@@ -129,10 +136,10 @@ def extend(title, folder):
     """Does what that section of extending.md says, on a copy of the package."""
     section = (DOCS / "extending.md").read_text().partition(f"## {title}\n")[2].partition("\n## ")[0]
     package = folder / "copy/bertforge"
-    for name in PACKAGE:
+    for name in CODE_FOLDERS:
         shutil.copytree(REPOSITORY / name, package / name)
     for name, language, code in blocks(section):
-        path = (package if name.partition("/")[0] in PACKAGE else folder) / name
+        path = (package if name.partition("/")[0] in CODE_FOLDERS else folder) / name
         if language == "diff":
             apply_changes(path, code)
         elif name:

@@ -81,12 +81,16 @@ def test_gpus_that_torch_cannot_use_stop_the_job(cluster, home):
     assert not (home / "runs").exists() and "requeueing" not in log
 
 
+def wait_for_a_step(cluster, folder):
+    cluster.wait_for(["sh", "-c", f"cat {folder}/runs/large/metrics.jsonl || true"], "loss", 120)
+
+
 def test_at_its_time_limit_a_job_requeues_itself_and_finishes_both_phases_as_one_run(cluster, two_lengths, tmp_path):
     wrapper = shell_script(tmp_path / "wrapper", f'echo $$ >>pids\nexec {INSTALLED["BERTFORGE"]} "$@"')
     sizes = ["steps=100", "batch_size=4", "phase2.steps=10", "phase2.batch_size=2"]
     job = [*TINY, f"data={two_lengths}", "device=cpu", *sizes]
     number = cluster.start("--gpus-per-node=1", "--time=30", SCRIPT, *job, cwd=tmp_path, BERTFORGE=wrapper)
-    cluster.wait_for(["sh", "-c", f"cat {tmp_path}/runs/large/metrics.jsonl || true"], "loss", 120)
+    wait_for_a_step(cluster, tmp_path)
 
     # Slurm looks at time limits twice a minute. The ranks are held until its warning, which comes with a SIGCONT.
     for pid in (tmp_path / "pids").read_text().split():
@@ -108,7 +112,7 @@ def test_at_its_time_limit_a_job_requeues_itself_and_finishes_both_phases_as_one
 
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, home):
     number = cluster.start("--gpus-per-node=1", SCRIPT, *TINY, "steps=100000", "device=cpu", cwd=home, **INSTALLED)
-    cluster.wait_for(["sh", "-c", f"cat {home}/runs/large/metrics.jsonl || true"], "loss", 120)
+    wait_for_a_step(cluster, home)
     cluster.run("scancel", number)
     state, log = cluster.outcome(number, home)
     assert state == "CANCELLED" and "Restarts=0" in cluster.run("scontrol", "show", "job", number), log

@@ -24,7 +24,7 @@ def on_pretend_gpus(count, jobs, folder):
 @pytest.fixture(scope="module")
 def job(small_job):
     sizes = ["steps=3", "batch_size=4", "micro_batch_tokens=40", "checkpoint.every=1", "validation.every=0"]
-    return [*small_job, *sizes, "model.dropout=0", "optimizer.lr=3e-3", "wandb.mode=disabled", "peak_tflops=1"]
+    return [*small_job, *sizes, "model.dropout=0", "optimizer.lr=3e-3", "wandb.mode=disabled"]
 
 
 @pytest.fixture(scope="module")
