@@ -53,12 +53,21 @@ def runs(request, job, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("optimizer", "stage", "tokens"), CASES)
-def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, job, small_model, shards):
+@pytest.fixture(scope="module")
+def plain_runs(job, small_model, shards):
+    """For each optimizer, the model that a plain float64 loop trains, its losses and its gradient norms."""
     phase = ranks.plan_of([*job, "out=unused"]).phases[0]
     batches = [read_rows(shards).take(phase.objective.rows_from(12 * step, 12)) for step in range(6)]
-    peer = transformers.BertForPreTraining.from_pretrained(small_model).double().eval()
-    losses, norms = plain_training(peer, optimizer, batches, RATES)
+    results = {}
+    for optimizer in ("adamw", "lamb", "muon"):
+        peer = transformers.BertForPreTraining.from_pretrained(small_model).double().eval()
+        results[optimizer] = peer, *plain_training(peer, optimizer, batches, RATES)
+    return results
+
+
+@pytest.mark.parametrize(("optimizer", "stage", "tokens"), CASES)
+def test_a_run_matches_plain_pytorch(optimizer, stage, tokens, runs, plain_runs, small_model, shards):
+    peer, losses, norms = plain_runs[optimizer]
     assert min(norms) > 1, "clipping must be at work"
 
     run = runs / f"{optimizer}{stage}{tokens}"
