@@ -10,9 +10,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(READY)
 
+# pip goes first: before 23.1, as on Debian 12, it cannot build every package that comes without a wheel.
 $(READY): requirements.txt pyproject.toml setup.py
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint requirements.txt pip
 	.venv/bin/python -m pip install --quiet --requirement requirements.txt
 	.venv/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@
