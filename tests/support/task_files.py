@@ -22,6 +22,10 @@ def write_task_files(folder, count=64):
     moods = [("good", "true"), ("bad", "false"), ("=mixed", "none")]
     reviews = [(f"{sentence(rng)} {word}", label, f"p{n // 4}") for n in range(count) for label, word in [moods[n % 3]]]
     write_csv(folder / "reviews.csv", [("review", "sentiment", "product"), *reviews])
+    # Every label is wrong here, so a model scores lower the more it learns from the file above.
+    wrong = {"good": "bad", "bad": "=mixed", "=mixed": "good"}
+    mislabelled = [(review, wrong[label], product) for review, label, product in reviews]
+    write_csv(folder / "mislabelled.csv", [("review", "sentiment", "product"), *mislabelled])
     pairs = [(n, sentence(rng), sentence(rng) + " true" * (n % 2), n % 2) for n in range(count)]
     for task, label in (("MRPC", "Quality"), ("STS-B", "score")):
         for split in ("train", "dev", "test"):

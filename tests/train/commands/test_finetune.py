@@ -62,11 +62,13 @@ def job(files, small_model):
 @pytest.fixture(scope="module")
 def runs(job, files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
+    frozen = ["freeze=true", "zero=3"]
     lines = {task: job(task, "epochs=15") for task in STOCK} | {
         "glue": job("glue", "seeds=2", "epochs=2"),
         "cnn": job("classify", "head=cnn", "freeze=true", "epochs=30", f"dev={files}/reviews.csv"),
         "long": job("classify", "windows=true", "max_len=10", "epochs=15"),
-        "linear": job("mrpc", "freeze=true", "zero=3", "select=best", "optimizer.lr=1", "epochs=6"),
+        "linear": job("mrpc", *frozen, "epochs=1"),
+        "best": job("classify", *frozen, "head=cnn", "select=best", "epochs=12", f"dev={files}/mislabelled.csv"),
         "still": job("mrpc", "optimizer.lr=0", "epochs=1"),
         "whole": job("ner", "dropout=0.1", "steps=6", "checkpoint.every=3", "checkpoint.keep=2"),
     }
@@ -145,16 +147,20 @@ def test_training_on_two_ranks_matches_a_plain_transformers_loop(runs, job, tmp_
         assert logged == pytest.approx(scores_of(tmp_path / f"{task}-run")[score], abs=1e-3)
 
 
-def test_freezing_trains_the_head_alone_and_select_keeps_the_best_epoch(runs, small_model):
+def test_freezing_trains_the_head_alone(runs, small_model):
     before = load_file(small_model / "model.safetensors")
     for name, layer in (("cnn", "cnn."), ("linear", "classifier.")):
         after = load_file(runs / name / "model/model.safetensors")
         assert all(key.startswith(layer) or torch.equal(weight, before[key]) for key, weight in after.items())
     assert scores_of(runs / "cnn")["accuracy"] > 80
-    epochs = read_metrics(runs / "linear", "val_f1")
-    best = max(epochs, key=lambda row: row["val_f1"])
-    assert scores_of(runs / "linear")["f1"] == pytest.approx(best["val_f1"]) and best is not epochs[-1]
-    kept = (runs / "linear" / name / "model.safetensors" for name in ("model", f"checkpoints/step-{best['step']:08}"))
+
+
+def test_select_keeps_the_best_epoch(runs):
+    epochs = read_metrics(runs / "best", "val_accuracy")
+    best = max(epochs, key=lambda row: row["val_accuracy"])
+    assert scores_of(runs / "best")["accuracy"] == pytest.approx(best["val_accuracy"])
+    assert best["val_accuracy"] > epochs[-1]["val_accuracy"]
+    kept = (runs / "best" / name / "model.safetensors" for name in ("model", f"checkpoints/step-{best['step']:08}"))
     assert len({path.read_bytes() for path in kept}) == 1
 
 
