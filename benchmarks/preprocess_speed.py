@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.commands import BERTFORGE
-from bertforge.files.archives import open_bytes
+from bertforge.files.archives import Unpacked
 from bertforge.files.hub import ModelSource
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.readers.formats import cut_file, parse_section
@@ -77,7 +77,7 @@ def _repeat(paths: list[Path], copies: int, form: str, folder: Path) -> Path:
     folder.mkdir()
     contents = []
     for path in paths:
-        with open_bytes(path) as stream:
+        with Unpacked(path) as stream:
             contents.append(stream.read())
     if form == "gzip":
         member = gzip.compress(b"".join(contents), 6)

@@ -11,3 +11,7 @@ class ResumableError(UserError):
 
 class LostRankError(UserError):
     """Follows from another rank's failure, whose own message is the one to read."""
+
+
+class UnclearError(UserError):
+    """The input can be read in two ways, and a key must say which. It is not bad, so `skip_bad` does not skip it."""

@@ -17,8 +17,10 @@ def key(
     choices: Sequence[object] | None = None,
     least: float | None = None,
     most: float | None = None,
+    empty: bool = False,
 ) -> Any:
-    metadata = {"help": help, "choices": choices, "least": least, "most": most}
+    """`empty` lets a list be empty although its default is not."""
+    metadata = {"help": help, "choices": choices, "least": least, "most": most, "empty": empty or default in ([], {})}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -41,8 +43,7 @@ def check(settings: Any) -> None:
     for name, field, value in walk(settings):
         rules = field.metadata
         values = value if isinstance(value, list) else [value]
-        may_be_empty = field.default_factory is not dataclasses.MISSING and not field.default_factory()
-        if not (values or may_be_empty) or REQUIRED in values or "" in values:
+        if not (values or rules["empty"]) or REQUIRED in values or "" in values:
             raise UserError(f"{name} has no value. Set {name}=... ({rules['help']}).")
         for one in values:
             if one is None:

@@ -1,66 +1,108 @@
 """Reading text files as people save them: compressed or not, in any encoding, with any line ends."""
 
-import io
+import codecs
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bertforge.files.archives import open_bytes
-from bertforge.files.encodings import check_encoding, detect_encoding
+from bertforge.files.archives import Unpacked, first_bytes
 from bertforge.files.errors import UserError
 
 UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that the encoding does not allow is read
 LONGEST_RECORD = 1 << 26  # characters
 TOO_LONG = f"the record is over the limit of {LONGEST_RECORD:,} characters. Split it."
+_SAMPLE_BYTES = 1 << 21
+# Given every encoding to choose from, the library takes most English and French books in Latin-1 for cp1250.
+_GUESSED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def stored_position(stream: Any) -> int:
-    """How far a stream from `TextFile.stream` has come in the file as it is stored."""
-    return stream.buffer.raw.position
+def check_encoding(name: str) -> str:
+    """The canonical name of a text encoding."""
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise UserError(f"encoding={name} is not known. Use a Python codec name such as utf-8 or cp1252.") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
 
 
-@dataclass(frozen=True)
+def _plain_line_ends(text: str) -> str:
+    """Windows makes CR CR LF of a CR LF that is written in text mode. Joined files have a BOM at each seam."""
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
+
+
 class TextFile:
-    path: Path
-    encoding: str
+    def __init__(self, path: Path, encoding: str = "auto") -> None:
+        import charset_normalizer
 
-    @classmethod
-    def open(cls, path: Path, encoding: str = "auto") -> "TextFile":
-        if encoding != "auto":
-            return cls(path, check_encoding(encoding))
-        with open_bytes(path) as stream:
-            return cls(path, detect_encoding(stream, path))
+        sample = first_bytes(path, _SAMPLE_BYTES)
+        self.path, self.is_cut = path, len(sample) == _SAMPLE_BYTES
+        if self.is_cut:  # between two characters, whatever the encoding
+            sample = sample[: next((at for at in range(len(sample), 0, -4) if sample[at - 1] < ord("0")), None)]
+        self._is_guessed = encoding == "auto"
+        if self._is_guessed:
+            match = charset_normalizer.from_bytes(sample, cp_isolation=_GUESSED).best()
+            encoding = match.encoding if match else "utf-8"  # whose first bad byte then asks for encoding=
+        self.encoding = check_encoding(encoding)
+        self.start = _plain_line_ends(sample.decode(self.encoding, "replace"))  # what the file is judged by
+        self.position = 0  # how far reading has come in the file as it is stored
+        controls = re.findall(r"[\x00-\x08\x0e-\x19]", self.start[:20_000])
+        if self._is_guessed and (sample.startswith(b"%PDF-") or len(controls) > 0.01 * len(self.start[:20_000])):
+            raise UserError(
+                f"{path}: this is a binary file, such as a zip, tar, Office or PDF file, and not text. "
+                "Unpack it, save it as CSV or plain text, or leave it out."
+            )
 
-    @contextmanager
-    def stream(self) -> Iterator[io.TextIOWrapper]:
-        try:
-            # Escaping bad bytes, rather than raising, lets the reader name the line that holds them.
-            with io.TextIOWrapper(open_bytes(self.path), self.encoding, errors="surrogateescape") as stream:
-                yield stream
-        except UnicodeError as error:
-            raise UserError(f"{self.path}: not valid {self.encoding} ({error}). Set encoding=...") from None
+    def doubt(self) -> str | None:
+        """What to tell the user if the encoding is a guess that the bytes cannot confirm."""
+        if not self._is_guessed or self.encoding in ("utf-8", "utf-16", "utf-32"):
+            return None
+        words = [word for word in self.start.split() if not word.isascii()]
+        shown = ", ".join(f'"{word[:20]}"' for word in list(dict.fromkeys(words))[:6])
+        return f"{self.path} is not UTF-8. As {self.encoding} it has {shown}: if that looks wrong, set encoding=..."
 
-    def head(self, characters: int) -> str:
-        with self.stream() as stream:
-            return stream.read(characters).replace("\ufeff", "")
+    def blocks(self) -> Iterator[str]:
+        """The whole text, with every line end as LF."""
+        with Unpacked(self.path) as unpacked:
+            held = ""
+            try:
+                # Escaping bad bytes, rather than raising, lets the reader name the line that holds them.
+                for block in codecs.iterdecode(unpacked.blocks(), self.encoding, "surrogateescape"):
+                    text, self.position = held + block, unpacked.position
+                    held = "\r" * min(len(text) - len(text.rstrip("\r")), 2)  # an LF may follow
+                    yield _plain_line_ends(text.removesuffix(held))
+            except UnicodeError as error:
+                raise UserError(f"{self.path}: not valid {self.encoding} ({error}). Set encoding=...") from None
+            yield _plain_line_ends(held)
 
     def undecoded(self, text: str) -> str | None:
         """What to say of the first byte in `text` that the encoding does not allow."""
         if text.isascii() or not (bad := UNDECODED.search(text)):
             return None
-        return f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self.encoding}. Mend the file, or set encoding=..."
+        remedy = "Mend the file, or name its encoding, such as encoding=cp1250, cp1251, mac_roman or gb18030."
+        return f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self.encoding}. {remedy}"
+
+    def unchecked_lines(self) -> Iterator[tuple[int, str]]:
+        """(number from 1, line without its end). A line may hold undecoded bytes."""
+        number, begun = 1, list[str]()
+        for block in self.blocks():
+            *ended, rest = block.split("\n")
+            if ended:
+                ended[0], begun = "".join([*begun, ended[0]]), []
+            yield from enumerate(ended, number)
+            number += len(ended)
+            begun.append(rest)
+            if sum(map(len, begun)) > LONGEST_RECORD:
+                raise self.error(number, TOO_LONG)
+        if any(begun):
+            yield number, "".join(begun)
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """(number from 1, line without its end)"""
-        with self.stream() as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(LONGEST_RECORD), ""), 1):
-                if problem := TOO_LONG if len(line) == LONGEST_RECORD else self.undecoded(line):
-                    raise self.error(number, problem)
-                yield number, line.lstrip("\ufeff").removesuffix("\n")  # joined files have a mark at each seam
+        for number, line in self.unchecked_lines():
+            if problem := self.undecoded(line):
+                raise self.error(number, problem)
+            yield number, line
 
     def error(self, line: int, message: str) -> UserError:
         return UserError(f"{self.path}, line {line}: {message}")
@@ -68,7 +110,7 @@ class TextFile:
 
 def read_lines(path: Path) -> list[str]:
     """The lines of a small file, without their ends."""
-    return [line for _, line in TextFile.open(path).lines()]
+    return [line for _, line in TextFile(path).lines()]
 
 
 def read_json(path: Path) -> dict[str, Any]:

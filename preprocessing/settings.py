@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from bertforge.files.keys import REQUIRED, key
+from bertforge.files.tables.records import SEPARATORS
 
 FORMATS = (
     *("auto", "mediawiki", "wikiextractor", "wikitext", "wet", "jsonl", "json", "csv", "tsv", "parquet", "arrow"),
@@ -19,6 +20,8 @@ class SourceSettings:
     format: str | None = key(None, "its format; null takes the top-level format", choices=FORMATS)
     encoding: str | None = key(None, "its encoding; null takes the top-level encoding")
     text_field: str | None = key(None, "its text field; null takes the top-level text_field")
+    separator: str | None = key(None, "its separator; null takes the top-level one", choices=("auto", *SEPARATORS))
+    header: str | None = key(None, "its header's line; null takes the top-level header")
     language: str | None = key(None, "its language; null takes the top-level language")
 
 
@@ -29,15 +32,29 @@ class DaskSettings:
 
 
 @dataclass
+class CleanSettings:
+    letters: bool = key(True, "mend garbled letters, such as â€™ for ’")
+    escapes: bool | None = key(
+        None, "restore line breaks that a table stores as \\n; null does so where most texts have them"
+    )
+    gutenberg: bool = key(True, "take out Project Gutenberg's header, licence and marks for emphasis")
+    wiki: bool = key(True, "take titles, headings and left-over markup out of WikiExtractor's and WikiText's articles")
+    wrapping: bool = key(True, "join the hard-wrapped lines of a book")
+
+
+@dataclass
 class CorpusSettings:
     input: list[str] = key([], "the corpus: a file, folder, glob or [list,of,them]")
     out: str = key(REQUIRED, "the folder to write")
     sources: dict[str, SourceSettings] = key(
-        {}, "instead of input: sources.NAME.input, and optionally .weight, .format, .encoding, .text_field, .language"
+        {}, "instead of input: sources.NAME.input, and optionally its .weight, .format, .text_field and so on"
     )
     format: str = key("auto", "how the files are laid out; auto decides per file", choices=FORMATS)
     encoding: str = key("auto", "the files' encoding, as a Python codec name; auto decides per file")
-    text_field: str = key("auto", "the field or column that holds the text; auto decides per file")
+    text_field: str = key("auto", "the field or column with the text, or several as a+b; auto decides per file")
+    separator: str = key("auto", "between a CSV file's cells; none for one column", choices=("auto", *SEPARATORS))
+    header: str = key("auto", "the line of a CSV file's header, or none; auto decides per file")
+    clean: CleanSettings = field(default_factory=CleanSettings)
     skip_bad: bool = key(False, "count broken records and unreadable files and go on, instead of stopping")
     scratch: str | None = key(None, "where temporary files go; null is inside out")
     workers: int | None = key(None, "worker processes; null uses every core", least=1)

@@ -1,22 +1,47 @@
-"""What the readers of tables share: the record type, and finding a field in one."""
+"""What the readers of tables share: a table and its records, finding a field in one, and measuring its prose."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bertforge.files.errors import UserError
+from bertforge.files.text import TextFile
+
 MISSING: Any = object()
 TEXT_NAMES = ("text", "content", "contents", "body", "sentence", "article", "review", "raw_content", "tweet")
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+# Two words, or a run in a script that has no spaces. Ids, addresses and dates are neither.
+PROSE = re.compile(r"[^\W\d]\W{0,3} \W{0,3}[^\W\d]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{4}")
+SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "dev": {"dev", "val", "valid", "validation", "development", "testa"},
+    "test": {"test", "testb"},
+}
+SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "\x1f"}
+_DEEPEST_NAME = 8
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    encoding: str = "auto"
+    separator: str = "auto"
+    header: str = "auto"
+    names: tuple[str, ...] = ()  # that the caller looks for: they help to tell a header, and a record from its wrapping
+    literal_quotes: bool = False  # a TSV must show clearly that it is quoted
+    part: str | None = None  # of a JSON document's lists of records, the only one to read
+
+    def __post_init__(self) -> None:
+        if self.header not in ("auto", "none") and not self.header.isdecimal():
+            raise UserError(f"header={self.header} is not known. Give the header's line, such as header=1, or none.")
 
 
 class Record(NamedTuple):
     number: int  # its first line, or its row in a binary file; from 1
     fields: dict[str, Any]
     problem: str | None = None  # why it could not be read, with the remedy
-    position: int = 0  # about how far into the stored file it lies, in bytes
 
     def sound(self) -> "Record":
         """Itself, or a ValueError with its problem."""
@@ -25,15 +50,32 @@ class Record(NamedTuple):
         return self
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
+    """Its reader fills in what it finds, and counts what is no record, as `records` is gone through."""
+
     path: Path
     format: str
-    encoding: str | None  # None for a binary format
-    records: Iterator[Record]
+    file: TextFile | None = None  # None for a binary format
+    records: Iterator[Record] = field(default_factory=lambda: iter(()))
+    position: int = 0  # about how far into the stored file it has come, in bytes
+    left_out: Counter[str] = field(default_factory=Counter)  # by reason
+    unread: Counter[str] = field(default_factory=Counter)  # characters of prose outside the records, by where
+    separator: str = ""
+    parts: tuple[str, ...] = ()  # the names of a JSON document's lists of records
+    part: str | None = None  # the only one of them that is read
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # by column, as `datasets` stores them
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}, list {listed([self.part])}" if self.part else str(self.path)
+
+    @property
+    def unit(self) -> str:
+        return "row" if self.format in ("parquet", "arrow") else "line"
 
     def place(self, number: int) -> str:
-        return f"{self.path}, {'line' if self.encoding else 'row'} {number}"
+        return f"{self.path}, {self.unit} {number}"
 
 
 def plain_name(name: str) -> str:
@@ -46,35 +88,65 @@ def find_name(names: Iterable[str], wanted: str) -> str | None:
     return wanted if wanted in names else next((name for name in names if plain_name(name) == plain_name(wanted)), None)
 
 
+def split_named(name: str) -> str | None:
+    """The split, train, dev or test, that a word of the name stands for."""
+    words = set(re.split(r"[^a-z]+", name.lower()))
+    return next((split for split, own in SPLIT_WORDS.items() if words & own), None)
+
+
+def flattened(value: Any) -> list[Any]:
+    values = [value]
+    while any(isinstance(one, list) for one in values):
+        values = [inner for one in values for inner in (one if isinstance(one, list) else [one])]
+    return values
+
+
 def value_of(fields: dict[str, Any], name: str) -> Any:
-    """The field's value, or MISSING. `a.b` looks inside the object `a`."""
+    """The field's value, or MISSING. `a.b` looks inside the object `a`, or inside each object of the list `a`."""
     if name in fields:
         return fields[name]
     if (found := find_name(fields, name)) is not None:
         return fields[found]
     outer, dot, inner = name.partition(".")
-    return value_of(nested, inner) if dot and isinstance(nested := value_of(fields, outer), dict) else MISSING
+    nested = value_of(fields, outer) if dot else MISSING
+    if not isinstance(nested, list):
+        return value_of(nested, inner) if isinstance(nested, dict) else MISSING
+    values = (value_of(one, inner) for one in flattened(nested) if isinstance(one, dict))
+    return [value for value in values if value is not MISSING] or (MISSING if nested else [])
 
 
 def listed(names: Iterable[str]) -> str:
-    return ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in list(names)[:12]) or "none"
+    return ", ".join(json.dumps(name[:60], ensure_ascii=False) for name in list(names)[:12]) or "none"
 
 
 def as_text(value: Any) -> str | None:
     """A string, or a list of them as lines; None if it is neither."""
-    if isinstance(value, list) and all(isinstance(part, str) for part in value):
-        value = "\n".join(value)
-    if not isinstance(value, str):
-        return None
-    return value if value.isascii() else _LONE_SURROGATE.sub("", value)  # half an emoji, left by a truncation
+    if isinstance(value, str):
+        return value
+    parts = [part for part in flattened(value) if part is not None and part == part]  # NaN is not
+    return "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
 
 
-def prose_sizes(sample: Sequence[dict[str, Any]]) -> dict[str, int]:
-    """By field, largest first: the characters in values that are running text, unlike ids, addresses and dates."""
-    sizes: dict[str, int] = {}
-    for fields in sample:
-        for name, value in fields.items():
-            text = as_text(value) or ""
-            if re.search(r"[^\W\d]\W* +\W*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{4}", text[:1000]):
-                sizes[name] = sizes.get(name, 0) + len(text)
-    return dict(sorted(sizes.items(), key=lambda entry: -entry[1]))
+def whole_characters(text: str) -> str:
+    """Without the halves of emoji that a truncation leaves in JSON. They are no characters, and cannot be tokenized."""
+    return text if text.isascii() else text.encode("utf-8", "ignore").decode()
+
+
+def visible_length(text: str) -> int:
+    return len(text) - text.count(" ") - text.count("\n")
+
+
+def prose_sizes(values: Iterable[Any], name: str = "") -> Counter[str]:
+    """The characters of running text in the records, by the names that `value_of` takes."""
+    sizes: Counter[str] = Counter()
+    waiting = [(name, value) for value in values][::-1]
+    while waiting:
+        name, value = waiting.pop()
+        if isinstance(value, str):
+            if PROSE.search(value, 0, 1000):
+                sizes[name] += visible_length(value)
+        elif isinstance(value, dict) and name.count(".") < _DEEPEST_NAME:
+            waiting += [(f"{name}.{key}" if name else key, inner) for key, inner in reversed(value.items())]
+        elif isinstance(value, list) and value and not isinstance(value[0], int | float):
+            waiting += [(name, inner) for inner in value]
+    return sizes

@@ -161,7 +161,8 @@ def _build(corpus: Corpus, settings: PreprocessSettings, tokenizer: Tokenizer, o
             written = _write_shards(read, stages, scratch)
 
         scratch.forget()
-        outputs.write_text(out / REPORT, "\n".join([*lines, *(f"warning: {warning}" for warning in warnings), ""]))
+        lines += [*(f"warning: {warning}" for warning in warnings), "", "every file:", *read.read_counts.file_lines()]
+        outputs.write_text(out / REPORT, "\n".join([*lines, ""]))
         for seq_len, entries in written.items():
             built, target = scratch.built / str(seq_len), _folder_of(out, seq_len, settings)
             for unfinished in built.glob(f"*/.*{outputs.PARTIAL}"):  # a killed worker's

@@ -43,10 +43,12 @@ def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> dict[str, int
         work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares)
         with runners.open_runner(settings, Path(folder)) as runner:
             counted = Stages(runner, Path(folder)).run_waves("count", work, planner.waves, corpus.size)
-        read_counts = ReadCounts.sum(read_counts for _, _, read_counts in counted)
+        read_counts = ReadCounts.sum((read_counts for _, _, read_counts in counted), corpus)
         log.info("\n".join([*passed_over(corpus), *read_counts.lines()]))
         for fault in read_counts.faults:
             log.warning("skipped: %s", fault)
+        for doubt in read_counts.doubts():
+            log.warning(doubt)
         words = word_counts.commonest_words([(path, max(shares[source], 1)) for path, source, _ in counted])
     if not words:
         raise corpus.no_text_error()

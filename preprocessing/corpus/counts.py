@@ -1,56 +1,139 @@
 """What was read and what was left out, counted by each work item and summed by the job."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from bertforge.preprocessing.corpus import languages
-from bertforge.preprocessing.corpus.sources import CorpusFile
+from bertforge.files.errors import UserError
+from bertforge.files.tables.delimited import ABOVE_HEADER
+from bertforge.files.tables.records import listed, visible_length
+from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
 from bertforge.preprocessing.corpus.work_items import WorkItem
+from bertforge.preprocessing.readers.cleaning import CHANGES
 from bertforge.preprocessing.readers.documents import Document
+from bertforge.preprocessing.readers.fields import unclear_field
 from bertforge.preprocessing.readers.formats import parse_section
+from bertforge.preprocessing.readers.sections import BROKEN_FILES, BROKEN_RECORDS, Layout, Section
 
-_FAULTS_SHOWN = 10
+_FAULTS_SHOWN, _FILES_SHOWN = 10, 5
+_TABLES = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
+
+
+@dataclass
+class FileCounts:
+    """Sizes are in characters, without spaces and line ends."""
+
+    layout: Layout
+    read: int = 0
+    kept: int = 0
+    unread: Counter[str] = field(default_factory=Counter)  # prose, by its field or the reason
+    is_damaged: bool = False
+    doubt: str | None = None
+
+    @classmethod
+    def of(cls, section: Section, documents: list[Document]) -> "FileCounts":
+        read = visible_length(section.text) + sum(map(visible_length, section.texts))
+        kept = sum(visible_length("".join(document)) for document in documents)
+        layout = replace(section.layout, details=None)
+        return cls(layout, read, kept, section.unread, bool(section.dropped[BROKEN_FILES]), section.doubt)
+
+    def add(self, later: "FileCounts") -> "FileCounts":
+        layout = self.layout if self.layout.text_field else later.layout
+        sizes = self.read + later.read, self.kept + later.kept, self.unread + later.unread
+        return FileCounts(layout, *sizes, self.is_damaged or later.is_damaged, self.doubt or later.doubt)
+
+    @property
+    def share(self) -> float:
+        whole = self.read + self.unread.total()
+        return min(self.kept / whole, 1) if whole else float(not self.is_damaged)
+
+    def __str__(self) -> str:
+        unread = [name for name, size in self.unread.most_common(3) if size > 0.01 * self.read]
+        where = f"; not read: {listed(unread)}" if unread else ""
+        damage = " before the damage" if self.is_damaged else ""
+        return f"{self.layout.path}: kept {math.floor(1000 * self.share) / 10:g}% of its text{damage}{where}"
 
 
 @dataclass
 class ReadCounts:
-    layouts: dict[int, str] = field(default_factory=dict)  # by file
+    files: dict[int, FileCounts] = field(default_factory=dict)
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    changed: Counter[str] = field(default_factory=Counter)  # by the key under `clean`
     faults: list[str] = field(default_factory=list)
-    mended: int = 0  # paragraphs
+
+    def _add(self, other: "ReadCounts") -> None:
+        for index, counts in other.files.items():
+            self.files[index] = self.files[index].add(counts) if index in self.files else counts
+        self.dropped += other.dropped
+        self.changed += other.changed
+        self.faults = (self.faults + other.faults)[:_FAULTS_SHOWN]
 
     @classmethod
-    def sum(cls, parts: Iterable["ReadCounts"]) -> "ReadCounts":
+    def sum(cls, parts: Iterable["ReadCounts"], corpus: Corpus) -> "ReadCounts":
+        """Of the whole corpus. Stops the job if a guess or a key has proved wrong."""
         total = cls()
         for part in parts:
-            total.layouts |= part.layouts
-            total.dropped += part.dropped
-            total.faults = (total.faults + part.faults)[:_FAULTS_SHOWN]
-            total.mended += part.mended
+            total._add(part)
+        for index, counts in total.files.items():
+            _check_guessed_field(corpus.files[index], counts)
+        _check_keys_were_used(corpus, total.files)
         return total
 
     def read(self, item: WorkItem) -> Iterator[tuple[CorpusFile, list[Document]]]:
         """The documents of each section that has some."""
         for file, section in item.sections():
             documents = parse_section(section, file.options)
-            self.layouts[file.index] = str(section.layout)
-            self.dropped += section.dropped
-            self.faults = (self.faults + section.faults)[:_FAULTS_SHOWN]
-            self.mended += sum(map(languages.mend_letters, documents))
+            counts = {file.index: FileCounts.of(section, documents)}
+            self._add(ReadCounts(counts, section.dropped, section.changed, section.faults))
             if documents:
                 yield file, documents
 
+    def file_lines(self) -> list[str]:
+        return [str(self.files[index]) for index in sorted(self.files)]
+
     def lines(self) -> list[str]:
-        kinds = sorted(Counter(self.layouts.values()).items())
+        kinds = sorted(Counter(str(counts.layout) for counts in self.files.values()).items())
         lines = [f"read {count:,} file{'s' if count > 1 else ''} as {kind}" for kind, count in kinds]
+        least = sorted(self.files.values(), key=lambda counts: counts.share)
+        lines += map(str, least[:_FILES_SHOWN])
+        if others := least[_FILES_SHOWN:]:
+            lines.append(f"{len(others):,} more files kept {math.floor(100 * others[0].share)}% or more")
         lines += [f"left out: {count:,} {reason}" for reason, count in sorted(self.dropped.items())]
-        if self.mended:
-            lines.append(f"mended the garbled letters of {self.mended:,} paragraphs")
+        for key, count in sorted(self.changed.items()):
+            lines.append(f"changed: {CHANGES[key].format(count)} (clean.{key}=false turns this off)")
         return lines
+
+    def doubts(self) -> list[str]:
+        doubts = [counts.doubt for _, counts in sorted(self.files.items()) if counts.doubt]
+        more = f"{len(doubts) - _FILES_SHOWN:,} more files are not UTF-8 either"
+        return [*doubts[:_FILES_SHOWN], *[more] * (len(doubts) > _FILES_SHOWN)]
+
+
+def _check_guessed_field(file: CorpusFile, counts: FileCounts) -> None:
+    """The field was chosen by the first records, and the later ones may have their prose elsewhere."""
+    others = Counter({name: size for name, size in counts.unread.items() if name not in (BROKEN_RECORDS, ABOVE_HEADER)})
+    if counts.layout.text_field and file.options.text_field == "auto" and others.total() > counts.read:
+        raise unclear_field(file.path, others + Counter({counts.layout.text_field: counts.read}))
+
+
+def _check_keys_were_used(corpus: Corpus, files: dict[int, FileCounts]) -> None:
+    needs = {
+        "text_field": ("has fields or columns", lambda layout: layout.format in _TABLES),
+        "separator": ("is CSV or TSV", lambda layout: layout.format in ("csv", "tsv")),
+        "header": ("is CSV or TSV", lambda layout: layout.format in ("csv", "tsv")),
+        "encoding": ("is a text file", lambda layout: layout.encoding),
+    }
+    for key, (need, has_effect) in needs.items():
+        values = {index: getattr(corpus.files[index].options, key) for index in files}
+        used = {values[index] for index, counts in files.items() if counts.is_damaged or has_effect(counts.layout)}
+        if unused := sorted(set(values.values()) - used - {"auto", "utf-8"}):
+            raise UserError(
+                f"{key}={unused[0]} has no effect, as no file that it is for {need}. Leave it out, or set format=."
+            )
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """What depends on a text's language: detecting it, and finding where sentences and Chinese words end."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +9,6 @@ from bertforge.preprocessing.readers.documents import Document
 
 _SAMPLE_CHARACTERS, _SAMPLE_PLACES = 3000, 12
 _NOT_SEGMENTED = ("ja", "ko")  # their Han characters do not make Chinese words
-_MISDECODED = re.compile("â€|[ÂÃ][\x80-\xbf]|[ÐÑ][\x80-\xbf][ÐÑ]")
 
 
 def detect_language(documents: Sequence[Document]) -> str:
@@ -21,18 +19,6 @@ def detect_language(documents: Sequence[Document]) -> str:
     ends = np.cumsum(np.fromiter(map(len, paragraphs), np.int64))
     chosen = np.unique(np.searchsorted(ends, np.linspace(0, ends[-1], _SAMPLE_PLACES)))
     return py3langid.classify(" ".join(paragraphs[at][: _SAMPLE_CHARACTERS // len(chosen)] for at in chosen))[0]
-
-
-def mend_letters(document: Document) -> int:
-    """Undoes, in place, UTF-8 that someone once read as Windows-1252. Returns how many paragraphs that changed."""
-    mended = 0
-    for at, paragraph in enumerate(document):
-        if not paragraph.isascii() and any(mark in paragraph for mark in "€ÂÃÐ") and _MISDECODED.search(paragraph):
-            import ftfy
-
-            document[at] = ftfy.fix_encoding(paragraph)
-            mended += document[at] != paragraph
-    return mended
 
 
 def split_sentences(document: Document, language: str) -> list[str]:

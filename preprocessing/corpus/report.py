@@ -11,6 +11,7 @@ from bertforge.preprocessing.corpus import splits
 from bertforge.preprocessing.corpus.counts import ReadCounts, Tokenized
 from bertforge.preprocessing.corpus.sources import Corpus
 from bertforge.preprocessing.corpus.splits import DUPLICATE, TRAIN, VALIDATION, DocumentTable
+from bertforge.preprocessing.readers.formats import TAG
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
@@ -44,7 +45,7 @@ class CorpusReport:
     repeats: np.ndarray
 
     def __post_init__(self) -> None:
-        self.read_counts = ReadCounts.sum(part.read_counts for part in self.parts)
+        self.read_counts = ReadCounts.sum((part.read_counts for part in self.parts), self.corpus)
         self._counts = np.zeros((len(self.repeats), len(self.tokenizer)), np.int64)
         self._languages: list[Counter[str]] = [Counter() for _ in self.repeats]
         self._lines: Counter[str] = Counter()
@@ -136,6 +137,11 @@ class CorpusReport:
     def warnings(self) -> list[str]:
         figures, settings = self.statistics(), self.settings
         warnings = [text for name, one in figures["sources"].items() for text in self._source_warnings(name, one)]
+        warnings += self.read_counts.doubts()
+        if (share := sum(n for line, n in self._lines.items() if TAG.search(line)) / max(self._lines.total(), 1)) > 0.2:
+            warnings.append(
+                f"about {share:.0%} of the lines have HTML tags, which are trained on. Extract the text first"
+            )
         if (share := figures["one_sentence_documents"] / figures["documents"]) > 0.5 and settings.pairs != "none":
             warnings.append(
                 f"{share:.0%} of the documents are one sentence, so pairs={settings.pairs} mostly joins halves of a "

@@ -3,26 +3,31 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bertforge.files import archives
-from bertforge.files.encodings import check_encoding
+from bertforge.files.archives import Unpacked
 from bertforge.files.errors import UserError
+from bertforge.files.text import check_encoding
 from bertforge.preprocessing.readers.sections import ReadOptions
 from bertforge.preprocessing.settings import CorpusSettings, SourceSettings
 
 _USUAL_EXPANSION, _WORTH_MEASURING = 3.5, 1 << 23  # of an archive; its bytes
-_COMPANION = re.compile(
-    r"""(?ix)
-    ( (readme|licen[cs]e|copying|notice|citation|changelog)([._-]\w{2})?(\.(md|txt|rst|html|cff))? | sources\.md
-    | .*(md5|sha\d*|check)sums?(\.\w+)? | .*\.(md5|sha\d*|crc|sig|asc|idx|index|cdxj?|paths|torrent|lock)
-    | (.*[._-])?multistream-index\d*\.txt(-p\d+p\d+)? | index\.(txt|html?|json) | .*-rss\.xml | manifest\.json
-    | (dataset_infos?|dataset_dict|state|dumpstatus)\.json | _success | _(common_)?metadata | thumbs\.db | desktop\.ini
-    )(\.(gz|bz2|xz|zst))?"""
+_PACKED = r"(\.(gz|bz2|xz|zst))?"
+_NOTE = re.compile(
+    r"(?i)((readme|licen[cs]e|copying|notice|citation|changelog)([._-][a-z]{2})?(\.(md|txt|rst|html|cff))?"
+    rf"|sources\.md|index\.(txt|html?|json)|manifest\.json){_PACKED}"
 )
+_BOOKKEEPING = re.compile(
+    rf"""(?ix)
+    ( .*(md5|sha\d*|check)sums?(\.\w+)? | .*\.(md5|sha\d*|crc|sig|asc|idx|index|cdxj?|paths|torrent|lock)
+    | (.*[._-])?multistream-index\d*\.txt(-p\d+p\d+)? | .*-rss\.xml
+    | (dataset_infos?|dataset_dict|state|dumpstatus)\.json | _success | _(common_)?metadata | thumbs\.db | desktop\.ini
+    ){_PACKED}"""
+)
+_MOST_NOTES = 3  # with one name
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,15 @@ def _files_under(folder: Path, own: set[Path]) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if name[0] != ".")
 
 
+def _companions(files: list[Path]) -> list[Path]:
+    """The files that describe a corpus. Many files called notice or index, or mostly READMEs, are the corpus itself."""
+    notes = {file: re.split(r"[._-]", file.name.lower())[0] for file in files if _NOTE.fullmatch(file.name)}
+    counts = Counter(notes.values())
+    most = dict.fromkeys(("readme", "license", "licence"), max(len(files) // 2, _MOST_NOTES))  # one in each data set
+    few = [file for file, name in notes.items() if counts[name] <= most.get(name, _MOST_NOTES)]
+    return few + [file for file in files if _BOOKKEEPING.fullmatch(file.name)]
+
+
 def _find_files(setting: str, inputs: list[str], out: Path) -> tuple[list[Path], list[Path]]:
     """(files in sorted order, each once; their companions). Hidden files and `out` are not part of a folder."""
     files: set[Path] = set()
@@ -72,7 +86,7 @@ def _find_files(setting: str, inputs: list[str], out: Path) -> tuple[list[Path],
         if not matches:
             raise UserError(f"{setting}={given}: no such file or folder. Name the corpus's file, folder or glob.")
         found = [file for match in matches for file in (_files_under(match, {out}) if match.is_dir() else [match])]
-        companions.update(file for file in found if file != path and _COMPANION.fullmatch(file.name))
+        companions.update(file for file in _companions(found) if file != path)
         found = [file for file in found if file == path or file not in companions]
         if odd := next((file for file in found if not file.is_file()), None):
             raise UserError(f"{odd}: not a regular file (a pipe or a broken link?). Save the text to a file first.")
@@ -84,10 +98,11 @@ def _find_files(setting: str, inputs: list[str], out: Path) -> tuple[list[Path],
 
 
 def _text_size(path: Path, size: int) -> int:
-    with suppress(UserError):  # whoever reads the file reports it
-        if size >= _WORTH_MEASURING:
-            return int(size * archives.expansion(path))
-    return int(size * _USUAL_EXPANSION) if archives.is_compressed(path) else size
+    with Unpacked(path) as unpacked:
+        if not unpacked.is_compressed:
+            return size
+        is_measured = size >= _WORTH_MEASURING and unpacked.start(1 << 22)
+        return int(size * (unpacked.size / unpacked.position if is_measured else _USUAL_EXPANSION))
 
 
 def _sources(settings: CorpusSettings) -> dict[str, SourceSettings]:
@@ -111,6 +126,9 @@ def _options(source: SourceSettings, settings: CorpusSettings) -> ReadOptions:
         source.text_field or settings.text_field,
         code[1],
         settings.skip_bad,
+        source.separator or settings.separator,
+        source.header or settings.header,
+        settings.clean,
     )
 
 

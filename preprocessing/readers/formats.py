@@ -3,18 +3,21 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from bertforge.files.errors import UserError
+from bertforge.files.errors import UnclearError, UserError
 from bertforge.files.tables import delimited
 from bertforge.files.tables.columnar import detect_columnar
+from bertforge.files.tables.formats import is_named_as_table
 from bertforge.files.tables.json_records import detect_json
-from bertforge.files.tables.records import TEXT_NAMES
+from bertforge.files.tables.records import TEXT_NAMES, find_name
 from bertforge.files.text import TextFile
-from bertforge.preprocessing.readers import mediawiki, plain_text, tables, wet, wikiextractor, wikitext
+from bertforge.preprocessing.readers import cleaning, mediawiki, plain_text, tables, wet, wikiextractor, wikitext
 from bertforge.preprocessing.readers.documents import Document
 from bertforge.preprocessing.readers.sections import BROKEN_FILES, SAMPLE_CHARACTERS, Layout, ReadOptions, Section
 
+TAG = re.compile(r"</[a-zA-Z][\w:-]*>|<[a-zA-Z][\w:-]*(\s+[\w:-]+=[^<>]*|\s*/)>|(?i:<(p|br|li|hr)>)")
 EMPTY = "empty documents"
 
 
@@ -30,9 +33,9 @@ FORMATS = {
     "wikitext": Format(wikitext.cut, wikitext.parse),
     "wet": Format(wet.cut, wet.parse),
     "jsonl": Format(tables.cut_json_lines, tables.parse_json_lines),
-    "json": Format(tables.cut_json, tables.parse_cells),
-    "csv": Format(tables.cut_delimited, tables.parse_cells),
-    "tsv": Format(tables.cut_delimited, tables.parse_cells),
+    "json": Format(partial(tables.cut_text_table, "json"), tables.parse_cells),
+    "csv": Format(partial(tables.cut_text_table, "csv"), tables.parse_cells),
+    "tsv": Format(partial(tables.cut_text_table, "tsv"), tables.parse_cells),
     "parquet": Format(None, tables.parse_cells),
     "arrow": Format(None, tables.parse_cells),
     "blocks": Format(plain_text.cut_blocks, plain_text.parse_blocks),
@@ -43,68 +46,88 @@ FORMATS = {
 
 def _is_table(file: TextFile, sample: str, options: ReadOptions) -> bool:
     """For a file whose name does not say so. Prose has commas too, so a header must name the text, or tabs be even."""
-    start = sample[:2000].lower()
-    wanted = (*TEXT_NAMES, options.text_field.lower())
-    named = re.search(rf"""(?m)(^|[,;|\t]) *"?({"|".join(map(re.escape, wanted))})"? *($|[,;|\t])""", start)
-    if not (named or re.search(r"\S\t+\S", start)):
+    wanted = (*TEXT_NAMES, *options.table.names)
+    first_cells = re.findall(r"""(?m)(?:^|(?<=[,;|\t])) *"?([^,;|\t\n"]{1,60}?)"? *(?=$|[,;|\t])""", sample[:500])
+    is_named = any(find_name(first_cells, name) for name in wanted)
+    if not (is_named or re.search(r"\S\t+\S", sample[:2000])) or re.search(r"(?m)^\|? ?:?-{3,}:? ?\|", sample):
+        return False  # the last is a table in Markdown, which is part of a text
+    if options.separator != "auto":
+        return True
+    dialect = delimited.sniff(file, options.table)
+    if len(dialect.names) < 2 or dialect.regularity < 0.7:
         return False
-    dialect = delimited.sniff(file, [options.text_field])
-    if dialect.width < 2 or dialect.regularity < 0.9:
-        return False
-    return bool(named and dialect.header) or (dialect.separator == "\t" and dialect.regularity > 0.98)
+    return any(find_name(dialect.names, name) for name in wanted) or (
+        dialect.separator == "\t" and dialect.regularity > 0.98
+    )
+
+
+def _markup(file: TextFile, sample: str) -> str | None:
+    """The name of the file's markup. A text with a few tags in it, as Markdown may have, has none."""
+    if sample.startswith("{\\rtf"):
+        return "RTF"
+    tagged = sum(len(line) for line in sample.split("\n") if TAG.search(line))
+    is_named = bool({".html", ".htm", ".xhtml", ".xml"} & {suffix.lower() for suffix in file.path.suffixes})
+    is_declared = re.match(r"(?is)(<!--.*?-->\s*)?(<\?xml|<!doctype|<html)", sample)
+    is_enclosed = sample.startswith("<") and (tagged > len(sample) / 2 or len(TAG.findall(sample)) > len(sample) / 500)
+    return "XML or HTML" if is_declared or (tagged and is_named) or (tagged and is_enclosed) else None
 
 
 def detect_format(file: TextFile, options: ReadOptions) -> str:
-    sample = file.head(SAMPLE_CHARACTERS).lstrip()
-    suffixes = {suffix.lower() for suffix in file.path.suffixes}
-    if re.match(r"(?i)<\?xml|<!doctype|<!--|<html|<(\w+:)?mediawiki", sample):
-        if mediawiki.ROOT.search(sample):
-            return "mediawiki"
-        raise UserError(
-            f"{file.path}: this is XML or HTML, but no MediaWiki dump. Extract its text first, or set format=blocks if "
-            "it really is plain text."
-        )
+    sample = file.start[:SAMPLE_CHARACTERS].lstrip()
+    if sample.startswith("<") and mediawiki.ROOT.search(sample):
+        return "mediawiki"
     if re.match(wet.OPENING, sample):
         return "wet"
     # Look past the first line, so that a broken or foreign one gets an error and not a change of format.
     if any(wikiextractor.OPENING.match(line.lstrip()) for line in sample.split("\n", 5)[:5]):
         return "wikiextractor"
-    if name := detect_json(sample):
+    if name := detect_json(file) or ("csv" if is_named_as_table(file.path) else None):
         return name
-    if suffixes & {".jsonl", ".ndjson", ".json"}:
-        return "json" if sample.startswith("[") else "jsonl"
-    if suffixes & {".csv", ".tsv"} or _is_table(file, sample, options):
+    if markup := _markup(file, sample):
+        raise UserError(
+            f"{file.path}: this is {markup}, whose markup would be trained on. Extract its text first, or set "
+            "format=book to read it as it is."
+        )
+    if _is_table(file, sample, options):
         return "csv"
     return "wikitext" if wikitext.is_wikitext(sample) else plain_text.detect_layout(sample)
-
-
-def _cut(path: Path, options: ReadOptions) -> Iterator[Section]:
-    name = options.format if options.format != "auto" else detect_columnar(path)
-    file = None if name and not FORMATS[name].cut else TextFile.open(path, options.encoding)
-    if file and (cut := FORMATS[name or detect_format(file, options)].cut):
-        return cut(file, options)
-    return tables.cut_columnar(path, str(name), options)
 
 
 def cut_file(path: Path, options: ReadOptions) -> Iterator[Section]:
     """Bad input is noted in a section and not raised, so that it is reported in the corpus's order."""
     layout = Layout(path, "unreadable")
     try:
-        for section in _cut(path, options):
+        name = options.format if options.format != "auto" else detect_columnar(path)
+        file = None if name and not FORMATS[name].cut else TextFile(path, options.encoding)
+        cut = file and FORMATS[name or detect_format(file, options)].cut
+        doubt = file.doubt() if file else None
+        for section in cut(file, options) if file and cut else tables.cut_columnar(path, str(name), options):
             layout, is_fatal = section.layout, bool(section.faults) and not options.skip_bad
+            section.doubt = doubt
             yield section
             if is_fatal:
                 return
     except UserError as error:
         section = Section(layout, position=path.stat().st_size)
         section.fault(error, BROKEN_FILES)
+        section.question = error if isinstance(error, UnclearError) else None
         yield section
 
 
+def _mend_letters(section: Section, document: Document) -> Document:
+    for at, paragraph in enumerate(document):
+        if not paragraph.isascii():
+            document[at] = section.change("letters", cleaning.mend_letters, paragraph)
+    return document
+
+
 def parse_section(section: Section, options: ReadOptions) -> list[Document]:
-    """Counts what it leaves out into the section."""
+    """Counts what it leaves out and changes into the section."""
+    if section.question:
+        raise section.question
+    section.clean = options.clean
     documents = list(FORMATS[section.layout.format].parse(section)) if section.text or section.texts else []
     if section.faults and not options.skip_bad:
         raise UserError(f"{section.faults[0]} To leave bad input out instead, set skip_bad=true.")
     section.dropped[EMPTY] += documents.count([])
-    return list(filter(None, documents))
+    return [_mend_letters(section, document) for document in documents if document]

@@ -26,7 +26,7 @@ class _Site:
 
 
 def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
-    sample = file.head(SAMPLE_CHARACTERS)
+    sample = file.start[:SAMPLE_CHARACTERS]
     if not (root := ROOT.search(sample)):
         raise UserError(f"{file.path}: this is no MediaWiki dump. Leave format out, or name another.")
     if (at := sample.find("<!ENTITY", 0, root.start())) >= 0:

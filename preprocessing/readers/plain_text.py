@@ -5,15 +5,18 @@ import re
 import statistics
 from collections.abc import Iterator
 
+from bertforge.files.tables.records import visible_length
 from bertforge.files.text import TextFile
 from bertforge.preprocessing.readers import gutenberg
 from bertforge.preprocessing.readers.documents import LONGEST_PARAGRAPH, Document, cut_documents
 from bertforge.preprocessing.readers.sections import SAMPLE_CHARACTERS, Layout, ReadOptions, Section, cut_text
 
 _BLANK_LINE = r"\n[^\S\n]{0,150}\n"
+_LONGEST_USUAL_PARAGRAPH = 2000  # characters, on average
 _BOOK_DOCUMENT = 16_000  # characters, about a chapter
-_SENTENCE_END = re.compile(r"[.!?:。！？…][\"'”’»)\]」]*$")
-_INNER_SENTENCE_END = re.compile(r"\w\w[.!?][\"'”’»)]? +[^\sa-z]|[。！？][^”」]")
+_SENTENCE_END = re.compile(r"[.!?:。！？…|][\"'”’»)\]」]*$")
+_INNER_SENTENCE_END = re.compile(r"\w\w ?[.!?][\"'”’»)]? +\S|[。！？][^”」]")
+_TITLE = re.compile(r"\s*([^\n]{0,99}[^\s.。] *\n){1,3}\s*\n")
 
 
 def _is_hard_wrapped(lines: list[str]) -> bool:
@@ -40,9 +43,12 @@ def detect_layout(sample: str) -> str:
     filled = [line for line in lines if line]
     if len(re.findall(r"(?m)^(\t|  |\u3000)", sample)) > 0.8 * len(filled) > 8:
         return "book"  # its paragraphs are indented
-    # Blank lines part documents, unless they are so rare that they must be strays among many long lines.
+    # Blank lines part documents, unless one follows a title, or they are strays among lines that are documents.
+    if (title := _TITLE.match(sample)) and "" not in (below := _lines_of(sample[title.end() :])) and len(below) > 3:
+        lines = filled = below
     several_sentences = bool(filled) and statistics.mean(bool(_INNER_SENTENCE_END.search(x)) for x in filled) > 0.5
-    if "" in lines and not (several_sentences and len(filled) > 200 * lines.count("")):
+    are_strays = len(filled) > 200 * lines.count("") or len(sample) > _LONGEST_USUAL_PARAGRAPH * len(filled)
+    if "" in lines and not (several_sentences and are_strays):
         return "blocks"
     return "lines" if several_sentences else "book"
 
@@ -68,34 +74,36 @@ def parse_lines(section: Section) -> Iterator[Document]:
         yield from cut_documents([line])
 
 
-def _unwrap(lines: list[str]) -> Iterator[str]:
-    paragraph = ""
-    for line in lines:
+def _unwrap(text: str) -> str:
+    paragraphs, paragraph = [], ""
+    for line in _lines_of(text):
         paragraph = f"{paragraph} {line}"
         long_enough = len(paragraph) > (LONGEST_PARAGRAPH if not _SENTENCE_END.search(line) else _BOOK_DOCUMENT // 4)
         if not line or long_enough:
-            yield paragraph
+            paragraphs.append(paragraph)
             paragraph = ""
-    yield paragraph
+    return "\n".join([*paragraphs, paragraph])
 
 
 def cut_book(file: TextFile, options: ReadOptions) -> Iterator[Section]:
-    sample = file.head(SAMPLE_CHARACTERS)
+    sample = file.start[:SAMPLE_CHARACTERS]
     without_licence = gutenberg.BookFilter() if gutenberg.START.search(sample) else None
     is_wrapped = bool(without_licence) or _is_hard_wrapped(_lines_of(sample))
     layout = Layout(file.path, "book", file.encoding, details=is_wrapped)
     for section in cut_text(file, layout, _BLANK_LINE, whole_records=False):
         if without_licence:
-            size, section.text = len(section.text), without_licence(section.text)
-            section.dropped[gutenberg.DROPPED] += max(size - len(section.text), 0)
+            whole, section.clean = section.text, options.clean
+            section.text = section.change("gutenberg", without_licence, whole)
+            section.dropped[gutenberg.DROPPED] += max(len(whole) - len(section.text), 0)
+            section.unread[gutenberg.DROPPED] += visible_length(whole) - visible_length(section.text)
         yield section
 
 
-def book_documents(text: str, is_wrapped: bool) -> Iterator[Document]:
-    """One running text, cut at paragraphs into documents. Hard-wrapped lines are joined."""
-    lines = _lines_of(text)
-    return filter(None, cut_documents(_unwrap(lines) if is_wrapped else lines, _BOOK_DOCUMENT))
+def book_documents(section: Section, text: str, is_wrapped: bool) -> Iterator[Document]:
+    """One running text, cut at paragraphs into documents."""
+    text = section.change("wrapping", _unwrap, text) if is_wrapped else text
+    return filter(None, cut_documents(_lines_of(text), _BOOK_DOCUMENT))
 
 
 def parse_book(section: Section) -> Iterator[Document]:
-    return book_documents(section.text, section.layout.details)
+    return book_documents(section, section.text, section.layout.details)

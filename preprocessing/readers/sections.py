@@ -5,19 +5,20 @@ Where the cuts fall depends on the decoded text alone, so neither the workers no
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bertforge.files.errors import UserError
-from bertforge.files.text import LONGEST_RECORD, TOO_LONG, UNDECODED, TextFile, stored_position
+from bertforge.files.tables.records import TableOptions, visible_length
+from bertforge.files.text import LONGEST_RECORD, TOO_LONG, UNDECODED, TextFile
 from bertforge.preprocessing.readers.documents import break_before
+from bertforge.preprocessing.settings import CleanSettings
 
 SECTION_CHARACTERS = 1 << 20
 SAMPLE_CHARACTERS = 1 << 17  # what a file is judged by
 BROKEN_RECORDS, BROKEN_FILES = "broken records", "damaged or unreadable files"
-_LONGEST_BOUNDARY = 200
 _FAULTS_KEPT = 10
 
 
@@ -28,7 +29,16 @@ class ReadOptions:
     text_field: str = "auto"
     language: str = "auto"
     skip_bad: bool = False
+    separator: str = "auto"
+    header: str = "auto"
+    clean: CleanSettings = field(default_factory=CleanSettings)
     scratch: Path | None = None
+
+    @property
+    def table(self) -> TableOptions:
+        separator = "tab" if self.format == "tsv" and self.separator == "auto" else self.separator
+        names = () if self.text_field == "auto" else (self.text_field, *self.text_field.split("+"))
+        return TableOptions(self.encoding, separator, self.header, names)
 
 
 @dataclass(frozen=True)
@@ -52,14 +62,28 @@ class Section:
     first_line: int = 1
     text: str = ""
     texts: list[str] = field(default_factory=list)  # instead of `text`, a table's cells
+    titles: list[str | None] = field(default_factory=list)  # of those cells that are wiki articles
     is_last: bool = False
     position: int = 0  # how far into the stored file it reaches, in bytes
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     faults: list[str] = field(default_factory=list)  # the first few
+    unread: Counter[str] = field(default_factory=Counter)  # characters of prose that are not in `text`, by where
+    changed: Counter[str] = field(default_factory=Counter)  # texts, by the key under `clean`
+    clean: CleanSettings = field(default_factory=CleanSettings)
+    doubt: str | None = None  # about the encoding
+    question: UserError | None = None  # what must be settled before the file can be read
 
     @property
     def size(self) -> int:
         return len(self.text) + sum(map(len, self.texts))
+
+    def change(self, key: str, clean: Callable[[str], str], text: str) -> str:
+        """The one way in which a reader alters text: it obeys `clean.KEY`, and counts."""
+        if getattr(self.clean, key) is False:
+            return text
+        cleaned = clean(text)
+        self.changed[key] += cleaned != text
+        return cleaned
 
     def fault(self, error: UserError | str, reason: str = BROKEN_RECORDS) -> None:
         """Notes bad input. Whoever reads the section decides whether that ends the job."""
@@ -74,44 +98,58 @@ class Section:
         self.fault(f"{self.layout.path}, line {line}: {message}")
 
 
-def _without_undecoded(section: Section, file: TextFile) -> Section:
+def _without_undecoded(section: Section, file: TextFile, keep_line_numbers: bool) -> Section:
     if not section.text.isascii() and UNDECODED.search(section.text):
-        lines = section.text.split("\n")
-        for index, line in enumerate(lines):
+        kept = []
+        for number, line in enumerate(section.text.split("\n"), section.first_line):
             if problem := file.undecoded(line):
-                section.fault(file.error(section.first_line + index, problem))
-                lines[index] = ""
-        section.text = "\n".join(lines)
+                section.fault(file.error(number, problem))
+                section.unread[BROKEN_RECORDS] += visible_length(line)
+            if not problem or keep_line_numbers:  # in plain text, an empty line would end a document
+                kept.append("" if problem else line)
+        section.text = "\n".join(kept)
     return section
 
 
 def cut_text(file: TextFile, layout: Layout, boundary: str, whole_records: bool = True) -> Iterator[Section]:
     """Sections that end where `boundary` ends. Unless records must stay whole, a text with none is cut anyway."""
     pattern, longest = re.compile(boundary), LONGEST_RECORD if whole_records else 2 * SECTION_CHARACTERS
-    held, line, ended, passing_over = "", 1, False, False
-    with file.stream() as stream:
-        while held or not ended:
-            least = searched = 0 if passing_over else SECTION_CHARACTERS
-            while not (found := pattern.search(held, searched)) and not ended and len(held) < longest:
-                searched = max(least, len(held) - _LONGEST_BOUNDARY)
-                more = stream.read(SECTION_CHARACTERS)
-                held, ended = held + more.replace("\ufeff", ""), not more  # joined files have a mark at each seam
+    blocks, held, line = file.blocks(), "", 1
+    ended, passing_over, damage = False, False, None
 
-            is_endless = not found and not ended
-            if is_endless and whole_records:
-                stop = max((one.end() for one in pattern.finditer(held)), default=0)
-            elif is_endless:
-                stop = break_before(held, 0, SECTION_CHARACTERS)
-            else:
-                stop = found.end() if found else len(held)
-            text = "" if passing_over else held[:stop]
-            section = Section(layout, line, text, is_last=ended and stop == len(held), position=stored_position(stream))
-            if is_endless and not stop and not passing_over:
-                section.fault(file.error(line, TOO_LONG))
-            passing_over = is_endless and not stop
-            stop = stop or len(held)
-            line, held = line + held.count("\n", 0, stop), held[stop:]
-            if not (held or ended):  # to know whether this one is the last
-                held = stream.read(1)
-                section.is_last = ended = not held
-            yield _without_undecoded(section, file)
+    def read_more() -> None:
+        nonlocal held, ended, damage
+        more = [held]
+        try:
+            while sum(map(len, more[1:])) < max(SECTION_CHARACTERS, len(held) // 2):
+                more.append(next(blocks))
+        except (StopIteration, UserError) as end:
+            ended, damage = True, end if isinstance(end, UserError) else None
+        held = "".join(more)
+        if damage:  # what came before it is sound, up to the last whole record
+            held = held[: max((one.end() for one in pattern.finditer(held)), default=0 if whole_records else len(held))]
+
+    while held or not ended:
+        least = 0 if passing_over else SECTION_CHARACTERS
+        while not (found := pattern.search(held, least, longest)) and not ended and len(held) < longest:
+            read_more()
+
+        is_endless = not found and len(held) >= longest
+        if is_endless and whole_records:
+            stop = max((one.end() for one in pattern.finditer(held, 0, longest)), default=0)
+        elif is_endless:
+            stop = break_before(held, 0, SECTION_CHARACTERS)
+        else:
+            stop = found.end() if found else len(held)
+        section = Section(layout, line, "" if passing_over else held[:stop], position=file.position)
+        if is_endless and not stop and not passing_over:
+            section.fault(file.error(line, TOO_LONG))
+        passing_over = is_endless and not stop
+        stop = stop or (longest if passing_over else len(held))
+        line, held = line + held.count("\n", 0, stop), held[stop:]
+        if not (held or ended):  # to know whether this one is the last
+            read_more()
+        section.is_last = ended and not held and not damage
+        yield _without_undecoded(section, file, keep_line_numbers=whole_records)
+    if damage:
+        raise damage

@@ -1,144 +1,161 @@
 """Formats with one document a record: JSON lines, JSON, CSV and TSV, Parquet and Arrow."""
 
+import dataclasses
 import itertools
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from bertforge.files.errors import UserError
-from bertforge.files.tables import delimited, records
+from bertforge.files.tables import records
 from bertforge.files.tables.columnar import read_columnar
-from bertforge.files.tables.json_records import parse_json_line, read_json_document
+from bertforge.files.tables.formats import text_table
+from bertforge.files.tables.json_records import parse_json_line
 from bertforge.files.tables.records import Record, Table
 from bertforge.files.text import TextFile
-from bertforge.preprocessing.readers import gutenberg, plain_text, sections, wikiextractor, wikitext
+from bertforge.preprocessing.readers import cleaning, gutenberg, plain_text, sections
 from bertforge.preprocessing.readers.documents import Document, cut_documents
+from bertforge.preprocessing.readers.fields import choose_field
 from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section, cut_text
 
 _SAMPLE_RECORDS = 100
-_ESCAPE = re.compile(r"""\\([nrt'"\\]|x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4})""")
+_WIKIEXTRACTOR_FIELDS = {"id", "url", "title", "text"}
 
 
-@dataclass(frozen=True)
-class _Quirks:
-    escaped: bool  # line breaks are stored as a backslash and an n
+@dataclasses.dataclass(frozen=True)
+class _Details:
+    fields: list[str]
+    escaped: bool
     wikitext: bool
 
 
-def _choose_field(sample: list[dict[str, Any]], path: Path) -> str:
-    names = dict.fromkeys(name for fields in sample for name in fields)
-    if not sample or records.find_name(names, "text"):
-        return records.find_name(names, "text") or "text"
-    sizes = records.prose_sizes(sample)
-    largest, second, *_ = [*sizes.values(), 0, 0]
-    if largest > 2 * second:
-        return next(iter(sizes))
-    if len(usual := [name for wanted in records.TEXT_NAMES if (name := records.find_name(names, wanted))]) == 1:
-        return usual[0]
-    raise UserError(
-        f"{path}: it is unclear which field holds the text (found {records.listed(names)}). "
-        f"Set text_field={next(iter(sizes), 'NAME')[:40]}, or another."
-    )
+def _first_records(table: Table) -> list[Record]:
+    """They stay in the table, and so does damage that comes to light among them."""
+
+    def again(first: list[Record], damage: UserError) -> Iterator[Record]:
+        yield from first
+        raise damage
+
+    first, size = list[Record](), 0
+    try:
+        for record in itertools.islice(table.records, _SAMPLE_RECORDS):
+            first.append(record)
+            if (size := size + len(str(record.fields))) > sections.SECTION_CHARACTERS:
+                break
+        table.records = itertools.chain(first, table.records)
+    except UserError as damage:
+        table.records = again(first, damage)
+    return first
 
 
-def _layout(table: Table, options: ReadOptions) -> tuple[Layout, list[Record]]:
-    """Also returns the records that it has looked at."""
-    first, size = [], 0
-    for record in itertools.islice(table.records, _SAMPLE_RECORDS):
-        first.append(record)
-        if (size := size + len(str(record.fields))) > sections.SECTION_CHARACTERS:
-            break
-    sample = [record.fields for record in first if not record.problem]
-    name = _choose_field(sample, table.path) if options.text_field == "auto" else options.text_field
-    texts = [records.as_text(records.value_of(fields, name)) or "" for fields in sample]
-    escaped = not any("\n" in text for text in texts) and sum("\\n" in text for text in texts) > max(len(texts) / 2, 2)
-    quirks = _Quirks(escaped, sum(" @-@ " in text for text in texts) > 1)
-    return Layout(table.path, table.format, table.encoding, name, quirks), first
+def _layout(table: Table, options: ReadOptions) -> Layout:
+    sample = [record.fields for record in _first_records(table) if not record.problem]
+    name = choose_field(sample, table.path) if options.text_field == "auto" else options.text_field
+
+    def is_found(field: str) -> bool:
+        return any(records.value_of(fields, field) is not records.MISSING for fields in sample)
+
+    def within_record(field: str) -> str:
+        """A user may name a field from the top of a JSON document."""
+        part = next((part for part in table.parts if f".{part}." in f".{field}."), None)
+        return field if is_found(field) or not part else field.partition(part)[2].lstrip(".") or "text"
+
+    fields = [name] if is_found(name) else list(map(within_record, name.split("+")))
+    texts = [records.as_text(records.value_of(one, fields[-1])) or "" for one in sample]
+    escaped = options.clean.escapes or cleaning.stores_line_breaks(texts)
+    details = _Details(fields, escaped, sum(" @-@ " in text for text in texts) > 1)
+    return Layout(table.path, table.format, table.file.encoding if table.file else None, name, details)
 
 
-def _unescape(escape: re.Match[str]) -> str:
-    code = escape[1]
-    return chr(int(code[1:], 16)) if len(code) > 1 else {"n": "\n", "r": "", "t": " "}.get(code, code)
-
-
-def _text_of(record: Record, layout: Layout) -> str:
+def _text_of(record: Record, names: list[str]) -> str:
     """Raises a ValueError that says what is wrong."""
-    name, fields = layout.text_field or "", record.sound().fields
-    if (value := records.value_of(fields, name)) is records.MISSING:
-        texts = {name: len(value) for name, value in fields.items() if isinstance(value, str)}
-        remedy = f"Set text_field={max(texts, key=texts.__getitem__)[:40]}." if texts else "Mend or remove the record."
-        raise ValueError(f'no "{name}" field (found {records.listed(fields)}). {remedy}')
-    if (text := "" if value is None else records.as_text(value)) is None:
-        raise ValueError(f'"{name}" is not a string. Mend the record, or set text_field to the field with the text.')
-    if layout.details.escaped:
-        text = _ESCAPE.sub(_unescape, text)
-    if layout.format == "jsonl" and fields.keys() >= wikiextractor.JSON_FIELDS and name == "text":
-        return "\n".join(itertools.chain.from_iterable(wikiextractor.article(str(fields["title"]), text)))
-    return wikitext.tidy(text) if layout.details.wikitext else text
-
-
-def _documents(text: str) -> Iterator[Document]:
-    if "PROJECT GUTENBERG" in text and gutenberg.START.search(text):
-        return plain_text.book_documents(gutenberg.BookFilter()("\n".join(text.splitlines())), is_wrapped=True)
-    return cut_documents(text.splitlines())
+    fields, texts = record.sound().fields, []
+    for name in names:
+        if (value := records.value_of(fields, name)) is records.MISSING:
+            continue
+        if (text := records.as_text(value)) is None:
+            inner = next(iter(records.prose_sizes([value], name).most_common(1)), ["NAME"])[0]
+            raise ValueError(f'"{name}" is not a string. Mend the record, or set text_field={inner[:60]}.')
+        texts.append(text)
+    if not texts:
+        sizes = records.prose_sizes([fields]) or {key: len(one) for key, one in fields.items() if isinstance(one, str)}
+        remedy = f"Set text_field={max(sizes, key=sizes.__getitem__)[:60]}." if sizes else "Mend or remove the record."
+        raise ValueError(f"no {records.listed(names)} field (found {records.listed(fields)}). {remedy}")
+    return "\n".join(texts)
 
 
 def _add_texts(section: Section, table: Table, source: Iterable[Record]) -> bool:
     """Fills the section, and returns whether records may be left."""
-    size = 0
+    names, size = section.layout.details.fields, 0
     for record in source:
         try:
-            section.texts.append(_text_of(record, section.layout))
-            size += len(section.texts[-1])
+            text, fields = _text_of(record, names), record.fields
         except ValueError as error:
             section.fault(f"{table.place(record.number)}: {error}")
-        section.position, size = record.position, size + 10
-        if size >= sections.SECTION_CHARACTERS:
+            section.unread[sections.BROKEN_RECORDS] += records.prose_sizes([record.fields]).total()
+            text = ""
+        else:
+            is_article = (
+                table.format.startswith("json") and names == ["text"] and fields.keys() >= _WIKIEXTRACTOR_FIELDS
+            )
+            section.texts.append(records.whole_characters(text))
+            section.dropped["halves of emoji"] += len(text) - len(section.texts[-1])
+            section.titles.append(str(fields["title"]) if is_article else None)
+            section.unread.update(records.prose_sizes([{key: fields[key] for key in fields if key not in names}]))
+        if (size := size + len(text) + 10) >= sections.SECTION_CHARACTERS:
             return True
     return False
 
 
-def _cut_records(table: Table, layout: Layout, source: Iterator[Record]) -> Iterator[Section]:
-    goes_on = True
+def _cut_table(table: Table, options: ReadOptions) -> Iterator[Section]:
+    layout, goes_on = _layout(table, options), True
     while goes_on:
         section = Section(layout)
         try:
-            goes_on = _add_texts(section, table, source)
+            goes_on = _add_texts(section, table, table.records)
         except UserError as error:
             section.fault(error, sections.BROKEN_FILES)
             goes_on = False
+        section.position = table.position
+        if not goes_on:
+            section.dropped += table.left_out
+            section.unread += table.unread
         yield section
 
 
-def _cut_table(table: Table, options: ReadOptions) -> Iterator[Section]:
-    layout, first = _layout(table, options)
-    return _cut_records(table, layout, itertools.chain(first, table.records))
-
-
-def cut_json(file: TextFile, options: ReadOptions) -> Iterator[Section]:
-    return _cut_table(Table(file.path, "json", file.encoding, read_json_document(file)), options)
-
-
-def cut_delimited(file: TextFile, options: ReadOptions) -> Iterator[Section]:
-    dialect = delimited.sniff(file, [options.text_field])
-    return _cut_table(Table(file.path, dialect.format, file.encoding, delimited.read_delimited(file, dialect)), options)
+def cut_text_table(name: str, file: TextFile, options: ReadOptions) -> Iterator[Section]:
+    return _cut_table(text_table(file, name, options.table), options)
 
 
 def cut_columnar(path: Path, name: str, options: ReadOptions) -> Iterator[Section]:
-    table = Table(path, name, None, read_columnar(path, scratch=options.scratch))
-    layout, _ = _layout(table, options)
-    return _cut_records(table, layout, read_columnar(path, layout.text_field, options.scratch))
+    table = Table(path, name)
+    table.records = read_columnar(table, only_text=True, scratch=options.scratch)
+    return _cut_table(table, options)
 
 
 def parse_cells(section: Section) -> Iterator[Document]:
-    return itertools.chain.from_iterable(map(_documents, section.texts))
+    details = section.layout.details
+    read = tuple(f"{records.plain_name(name)}." for name in details.fields)
+    for name in [name for name in section.unread if f"{records.plain_name(name)}.".startswith(read)]:
+        del section.unread[name]  # it was read, under another spelling or inside a list
+    for text, title in zip(section.texts, section.titles, strict=True):
+        if details.escaped:
+            text = section.change("escapes", cleaning.restore_escapes, text)
+        if title is not None:
+            text = section.change("wiki", partial(cleaning.tidy_extracted, title), text)
+        elif details.wikitext:
+            text = section.change("wiki", cleaning.tidy_wikitext, text)
+        if "PROJECT GUTENBERG" in text and gutenberg.START.search(text):
+            text = section.change("gutenberg", gutenberg.BookFilter(), "\n".join(text.splitlines()))
+            yield from plain_text.book_documents(section, text, is_wrapped=True)
+        else:
+            yield from cut_documents(text.splitlines())
 
 
-def _json_lines(section: Section) -> Iterator[Record]:
+def _json_lines(section: Section, file: TextFile | None = None) -> Table:
     lines = enumerate(section.text.split("\n"), section.first_line)
-    return (parse_json_line(number, line) for number, line in lines if line.strip())
+    parsed = (parse_json_line(number, line) for number, line in lines if line.strip())
+    return Table(section.layout.path, "jsonl", file, parsed)
 
 
 def cut_json_lines(file: TextFile, options: ReadOptions) -> Iterator[Section]:
@@ -146,13 +163,14 @@ def cut_json_lines(file: TextFile, options: ReadOptions) -> Iterator[Section]:
     layout = None
     for section in cut_text(file, Layout(file.path, "jsonl", file.encoding), "\n"):
         if not layout and section.text.strip():
-            layout, _ = _layout(Table(file.path, "jsonl", file.encoding, _json_lines(section)), options)
+            layout = _layout(_json_lines(section, file), options)
         section.layout = layout or section.layout
         yield section
 
 
 def parse_json_lines(section: Section) -> Iterator[Document]:
-    table = Table(section.layout.path, "jsonl", section.layout.encoding, _json_lines(section))
+    table = _json_lines(section)
     while _add_texts(section, table, table.records):
         pass
+    section.text = ""
     return parse_cells(section)

@@ -1,29 +1,17 @@
 """WikiExtractor's `<doc ...>` ... `</doc>` output. It looks like XML, but is not well-formed."""
 
-import html
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from bertforge.files.text import TextFile
+from bertforge.preprocessing.readers.cleaning import tidy_extracted
 from bertforge.preprocessing.readers.documents import Document, cut_documents
 from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section, cut_text
 
 OPENING = re.compile(r"<doc[ >]")
-JSON_FIELDS = {"id", "url", "title", "text"}  # of its other form
 _BOUNDARY = r"\n(?=[ \t]{0,80}<doc[ >])"
 _TITLE = re.compile(r' title="(.*)"[^"]*$')
-_ENTITY = re.compile(r"&#?\w{1,10};")
-
-
-def _unescape(text: str) -> str:
-    # Only whole entities: `html.unescape` alone also turns "&copy=1" in an address into "©=1".
-    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
-
-
-def article(title: str, body: str) -> Iterator[Document]:
-    first, *others = _unescape(body).strip().split("\n")
-    # The first line repeats the title, which is no sentence.
-    return cut_documents(others if first.strip() == _unescape(title) else [first, *others])
 
 
 def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
@@ -39,7 +27,8 @@ def parse(section: Section) -> Iterator[Document]:
             outside = part
         elif closed:
             title = _TITLE.search(opening)
-            yield from article(title[1] if title else "", body)
+            text = section.change("wiki", partial(tidy_extracted, title[1] if title else ""), body)
+            yield from cut_documents(text.split("\n"))
         else:
             section.fault_at(offset, "this <doc> has no </doc>, so the file is cut short. Extract it again.")
             outside = ""

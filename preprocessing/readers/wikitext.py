@@ -4,22 +4,15 @@ import re
 from collections.abc import Iterator
 
 from bertforge.files.text import TextFile
+from bertforge.preprocessing.readers.cleaning import tidy_wikitext
 from bertforge.preprocessing.readers.documents import Document, cut_documents
 from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section, cut_text
 
 _TITLE = r" ?= [^=\n]{1,150} = *\n"
-_HEADING = re.compile(r"(?m)^ ?= .* = *$")
-_JOINER = re.compile(r" ?@([-,.])@ ?")
-_LOOSE_SPACE = re.compile(r" (?=[.,;:!?%)\]](?: |$)|'s\b)|(?<=[(\[]) ", re.MULTILINE)
 
 
 def is_wikitext(sample: str) -> bool:
     return bool(re.search(r"\w @[-,.]@ \w", sample) or (re.match(_TITLE, sample.lstrip("\n ")) and " . " in sample))
-
-
-def tidy(text: str) -> str:
-    # The word that an <unk> replaced is lost, and the mark itself is no language.
-    return _LOOSE_SPACE.sub("", _JOINER.sub(r"\1", _HEADING.sub("", text)).replace("<unk>", ""))
 
 
 def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
@@ -27,7 +20,7 @@ def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
 
 
 def parse(section: Section) -> Iterator[Document]:
-    section.dropped["<unk> marks"] += section.text.count("<unk>")
-    for text in re.split(rf"(?m)^{_TITLE}", section.text):
+    section.dropped["<unk> marks"] += section.text.count("<unk>") if section.clean.wiki else 0
+    for text in re.split(rf"(?m)^(?={_TITLE})", section.text):
         if text.strip():
-            yield from cut_documents(tidy(text).split("\n"))
+            yield from cut_documents(section.change("wiki", tidy_wikitext, text).split("\n"))

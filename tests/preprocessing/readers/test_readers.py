@@ -44,13 +44,17 @@ def dump(*pages):
     return f"{head}</namespace></siteinfo>\n{body}</mediawiki>\n"
 
 
+def wet(*texts, end="\r\n", miscount=0):
+    head = f"WARC/1.0{end}WARC-Type: conversion{end}Content-Length: "
+    return "".join(f"{head}{len(text.encode()) + miscount}{end * 2}{text}{end * 2}" for text in texts)
+
+
 CLEAN = {
     "json": json.dumps(RECORDS, indent=1, ensure_ascii=False),
     "wrapped json": json.dumps({"version": 2, "data": RECORDS, "more": [1]}, ensure_ascii=False),
     "csv": table([["id", "text"], *enumerate(TEXTS)]),
     "mediawiki": dump(*((0, text) for text in TEXTS)),
     "wikitext": "".join(f" = Title = \n \n = = Part = = \n {text.replace('.', ' .')} \n" for text in TEXTS),
-    "wet": "".join(f"WARC/1.0\nWARC-Type: conversion\nContent-Length: {len(text)}\n\n{text}\n\n" for text in TEXTS),
     "blocks": "\n\n".join("\n".join(document) for document in DOCUMENTS) + "\n",
     "jsonl": "".join(json.dumps({"id": 1, "text": "\n".join(one)}, ensure_ascii=False) + "\n" for one in DOCUMENTS),
     "wikiextractor": "".join('<doc id="1" title="A">\nA\n\n' + "\n".join(one) + "\n</doc>\n" for one in DOCUMENTS),
@@ -59,6 +63,7 @@ SAVED_AS = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr cr lf": lambda text: text.replace("\n", "\r\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
@@ -117,6 +122,25 @@ def test_a_file_reads_the_same_however_it_was_saved_and_divided(layout, saved_as
 )
 def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(content, save):
     assert read(save(content, "corpus.csv")) == DOCUMENTS
+
+
+@pytest.mark.parametrize("saved_as", ["clean", "gzip", "zstd"])
+@pytest.mark.parametrize("end", ["\r\n", "\n"])
+def test_a_wet_record_goes_by_its_length_even_if_it_quotes_a_header(end, saved_as, save):
+    quoting = "A record opens so:\nWARC/1.0\nWARC-Type: response\nContent-Length: 5"
+    path = save(SAVED_AS[saved_as](wet(TEXTS[0], quoting, TEXTS[1], end=end)))
+    for section_size in (None, 90):
+        assert read(path, section_size) == [DOCUMENTS[0], quoting.split("\n"), DOCUMENTS[1]]
+
+
+def test_zstd_is_read_with_the_longest_window(save):
+    import zstandard
+
+    options = zstandard.ZstdCompressionParameters(window_log=31, write_content_size=False)
+    packer = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    packed = packer.compress(CLEAN["jsonl"].encode()) + packer.flush()
+    assert zstandard.get_frame_parameters(packed).window_size == 2**31
+    assert read(save(packed)) == DOCUMENTS
 
 
 def test_quotes_in_a_tsv_are_ordinary_unless_a_spreadsheet_wrote_them(save):
@@ -207,10 +231,13 @@ GOOD = '{"text": "fine"}\n'
         (GOOD + "[1]", "line 2: expected an object"),
         (GOOD + "[" * 50_000, "line 2: the record is nested too deeply"),
         ("é é é é\n\n".encode() * 9 + b"caf\xe9", "line 19: byte 0xe9 is not valid utf-8"),
-        ("Съешь же ещё этих мягких французских булок".encode("cp1251"), "encoding is unclear"),
+        (
+            "Съешь же ещё этих мягких французских булок".encode("cp1251"),
+            "line 1: byte 0x.. is not valid utf-8.*encoding=cp1250, cp1251",
+        ),
         (
             "Zażółć gęślą jaźń, a potem wszyscy poszli do domu na obiad i na kawe".encode("cp1250"),
-            "encoding is unclear",
+            "line 1: byte 0x.. is not valid utf-8.*encoding=cp1250, cp1251",
         ),
         (bytes(range(256)), "binary file"),
         (CLEAN["wikiextractor"][:-8], "line 7: this <doc> has no </doc>"),
@@ -221,12 +248,14 @@ GOOD = '{"text": "fine"}\n'
         ('<!DOCTYPE m [\n<!ENTITY a "aaa">]>' + CLEAN["mediawiki"], "line 2: XML entities are not expanded"),
         (CLEAN["mediawiki"].replace("Rivers", "&a;"), "line 7: .*undefined entity"),
         ("<html><p>Hello</p></html>", "XML or HTML"),
-        (CLEAN["wet"][:-30], "line 8: this record is cut short"),
+        (wet(*TEXTS)[:-30], "record 2: it is cut short"),
+        (wet(TEXTS[0], miscount=-2) + wet(TEXTS[1]), "record 1: it does not end where its Content-Length says"),
         ('[\n {"text": "a"},\n {"text": oops}]', "line 3: not valid JSON"),
         ('[\n {"text": "a"},\n {"text": "b"}', "line 3: not valid JSON"),
         ("id,text\n" + "1,a b\n" * 30 + "2,a, b\n", "line 32: the row has 3 cells, not 2"),
         ("id,text\n" + "1,a b\n" * 30 + '2,"a b\n', "line 32: the row is broken"),
-        ('{"question": "a b c", "answer": "d e f"}', "unclear which field"),
+        (r"{\rtf1\ansi Some words.\par}", "this is RTF"),
+        ("<section>\n<p>One text.</p>\n<p>And more.</p>\n</section>", "XML or HTML"),
         (b"PK\x03\x04abc", "zip"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
