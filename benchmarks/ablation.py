@@ -116,7 +116,7 @@ def _task_scores(
     name, folder, score, batch_size, nth = _TASKS[title]
     task, steps = catalogue.make_task(name, TaskSettings()), study.options.task_steps
     files = (catalogue.split_file(study.options.data / "tasks" / folder, name, (split,)) for split in ("train", "dev"))
-    train, dev = (task.read(path, labelled=True) for path in files)
+    train, dev = (file.read(task) for file in files)
     head, dev = dataclasses.replace(task.new_head(train), max_len=128), dev.part(range(0, len(dev), nth))
     rows, dev_rows = (task.encode(data, head, tokenizer) for data in (train, dev))
     # In so few steps, windows without the answer would teach little but to point at [CLS].

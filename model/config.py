@@ -30,6 +30,10 @@ class Head:
         return self.kind in ("sequence", "cnn") and not self.labels
 
     @property
+    def is_multilabel(self) -> bool:
+        return self.task == "multilabel"
+
+    @property
     def outputs(self) -> int:
         """Of a task's output layer; 0 if there is none."""
         return {"pretraining": 0, "features": 0, "span": 2}.get(self.kind, len(self.labels) or 1)

@@ -72,6 +72,10 @@ def task_loss(head: Head, logits: Tensor, batch: Batch, targets: Tensor) -> tupl
     logits = logits.float()
     if head.is_regression:
         return F.mse_loss(logits[:, 0], targets.float(), reduction="sum"), logits.new_zeros(())
+    if head.is_multilabel:  # the targets list each row's labels; as in `transformers`, a row's loss is their mean
+        wanted = logits.new_zeros(len(logits), head.outputs + 1).scatter(1, (targets + 1).clamp(min=0), 1.0)[:, 1:]
+        loss = F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum") / head.outputs
+        return loss, ((logits > 0) == wanted.bool()).all(1).sum()
     if head.kind == "choice":
         logits = logits.view(len(targets), -1)
     elif head.kind == "span":

@@ -64,9 +64,11 @@ def _read_head(stored: dict[str, Any], path: Path) -> Head:
         labels = tuple(str(names[str(at)]) for at in range(len(names)))
     except (KeyError, TypeError):
         raise UserError(f"{path}: id2label or {_OWN_KEY} is damaged. Restore the file from its source.") from None
-    if stored.get("problem_type") == "multi_label_classification":
-        return Head()  # no task here reads its outputs rightly
-    has_labels = head.kind in ("sequence", "cnn", "tokens") and len(labels) > 1
+    if stored.get("problem_type") == "multi_label_classification" and head.kind == "sequence":
+        if len(labels) < 2:
+            return Head()  # no task here reads one output as a probability
+        head = dataclasses.replace(head, task="multilabel")
+    has_labels = head.kind == "tokens" or (head.kind in ("sequence", "cnn") and len(labels) > 1)
     return dataclasses.replace(head, labels=labels if has_labels else (), text_columns=tuple(head.text_columns))
 
 
@@ -75,7 +77,8 @@ def _describe_head(head: Head) -> dict[str, Any]:
     if labels := ("score",) if head.is_regression else head.labels:
         described |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
     if head.kind == "sequence":
-        described["problem_type"] = "regression" if head.is_regression else "single_label_classification"
+        classification = "multi_label_classification" if head.is_multilabel else "single_label_classification"
+        described["problem_type"] = "regression" if head.is_regression else classification
     if head.outputs:
         described[_OWN_KEY] = {name: value for name, value in dataclasses.asdict(head).items() if name != "labels"}
     return described

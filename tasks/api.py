@@ -18,7 +18,7 @@ from bertforge.tasks.commands.fill_mask import MaskFiller
 from bertforge.tasks.data.examples import Dataset, Example
 from bertforge.tasks.data.rows import device_of, truncated_rows
 from bertforge.tasks.features import FEATURES, Featurizer
-from bertforge.tasks.kinds.tagging import example_of_text
+from bertforge.tasks.kinds.tag_files import example_of_text
 from bertforge.tasks.scoring import Predictor
 from bertforge.tasks.settings import FeatureSettings, InferenceSettings, TaskSettings
 from bertforge.tasks.trained import TrainedModel

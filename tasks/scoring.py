@@ -1,8 +1,9 @@
 """A fine-tuned model at work: its predictions, its scores beside the trivial ones, and those as a table."""
 
 import dataclasses
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,27 @@ import numpy as np
 from bertforge.files.errors import UserError
 from bertforge.files.progress import progress_bar
 from bertforge.model.config import Head
-from bertforge.tasks.data.examples import Dataset, Scores, Task
+from bertforge.tasks.data.examples import Dataset, Scores, Task, predictions_of
 from bertforge.tasks.data.rows import Rows, logits_of
-from bertforge.tasks.kinds.catalogue import make_task
+from bertforge.tasks.kinds.catalogue import Split, check_windows, make_task
+from bertforge.tasks.overview import left_out_of, report_first_example, report_reading
 from bertforge.tasks.settings import InferenceSettings, TaskSettings
 from bertforge.tasks.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
+_CLASSES_SHOWN = 100
 _KINDS = {"ner": "tokens", "squad": "span", "choice": "choice"}
 
 
 def _task_name(trained: TrainedModel, wanted: str | None) -> str:
     head = trained.config.head
-    sentence_task = "regress" if head.is_regression else "classify"
+    sentence_task = "regress" if head.is_regression else "multilabel" if head.is_multilabel else "classify"
     by_kind = next((name for name, kind in _KINDS.items() if kind == head.kind), sentence_task)
     name = wanted or head.task or by_kind
-    fits = _KINDS.get(name, "regress" if name in ("stsb", "regress") else "classify") in (head.kind, by_kind)
+    fits = (
+        name if name in (*_KINDS, "multilabel") else "regress" if name in ("stsb", "regress") else "classify"
+    ) == by_kind
     if not head.outputs or not fits or any("pooler" in one or "bert." not in one for one in trained.lacking(head)):
         has = f"one for task={head.task or by_kind}" if head.outputs and not fits else "none"
         raise UserError(
@@ -42,7 +47,7 @@ def main_scores(scores: Scores) -> dict[str, float]:
 
 def report_truncation(data: Dataset, rows: Rows, head: Head) -> None:
     if rows.truncated:
-        takes_windows = head.task in ("classify", "regress") and len(head.text_columns) < 2
+        takes_windows = head.task in ("classify", "multilabel", "regress") and len(head.text_columns) < 2
         remedy = "Raise max_len, or set windows=true" if takes_windows else "Raise max_len"
         counted = f"{rows.truncated:,} of {len(data):,} examples"
         log.warning("%s: %s are truncated at max_len=%d. %s", data.name, counted, head.max_len, remedy)
@@ -59,29 +64,45 @@ class Predictor:
             max_len=trained.max_len(max_len or None, self.task.usual_length),
             windows=head.windows if settings.windows is None else settings.windows,
         )
+        check_windows(settings, self.head)
         self._trained, self._machine = trained, machine
         self._model: Any = None
 
-    def predict(self, data: Dataset) -> tuple[list[Any], Rows]:
-        rows = self.task.encode(data, self.head, self._trained.tokenizer)  # bad input shows before the model is loaded
+    def read(self, split: Split, labelled: bool) -> tuple[Dataset, Rows]:
+        """Also tells the user what was read."""
+        report_reading(data := split.read(self.task, labelled))
+        report_first_example(rows := self.prepare(data), self.head, self._trained.tokenizer)
+        return data, rows
+
+    def prepare(self, data: Dataset) -> Rows:
+        """Bad input shows here, before the model is loaded."""
+        rows = self.task.encode(data, self.head, self._trained.tokenizer)
         report_truncation(data, rows, self.head)
+        return rows
+
+    def predictions(self, data: Dataset, rows: Rows) -> Iterator[Any]:
         self._model = self._model or self._trained.load(self.head, self._machine)
         with progress_bar(total=len(rows), unit="row", delay=5) as bar:
-            logits = logits_of(self._model, rows, bar.update)
-        if not np.isfinite(logits).all():
-            raise UserError(
-                f"{self._trained.source} gives outputs that are not finite. If precision is fp16, use fp32."
-            )
-        return self.task.decode(data, rows, logits, self.head), rows
 
-    def evaluate(self, data: Dataset) -> Scores:
-        predictions, rows = self.predict(data)
-        scores = self.task.score(data, predictions, self.head)
+            def run(part: Rows) -> np.ndarray:
+                if not np.isfinite(logits := logits_of(self._model, part, bar.update)).all():
+                    source = self._trained.source
+                    raise UserError(f"{source} gives outputs that are not finite. If precision is fp16, use fp32.")
+                return logits
+
+            yield from predictions_of(self.task, data, rows, self.head, self._trained.tokenizer, run)
+
+    def predict(self, data: Dataset) -> tuple[list[Any], Rows]:
+        rows = self.prepare(data)
+        return list(self.predictions(data, rows)), rows
+
+    def evaluate(self, data: Dataset, rows: Rows) -> Scores:
+        scores = self.task.score(data, self.predictions(data, rows), self.head)
         if scores["constant_prediction"]:
             log.warning("%s: the model predicts one class, or one answer, for every example", data.name)
         baseline = main_scores(self.task.score(data, self.task.trivial(data, self.head), self.head))
         counts = {"examples": len(data), "truncated": rows.truncated, "skipped": len(data.skipped)}
-        return {"task": self.task.name, **counts, **scores, "baseline": baseline}
+        return {"task": self.task.name, **counts, "left_out": left_out_of(data), **scores, "baseline": baseline}
 
 
 def _score_cell(name: str, scores: Scores) -> str:
@@ -98,8 +119,11 @@ def score_table(results: Mapping[str, Scores]) -> str:
     for title, scores in flat.items():
         cells = "  ".join(_score_cell(name, scores) for name in scores["baseline"])
         lines.append(f"{title:<{width}}  {scores['examples']:>6,} examples  {cells}")
-        for label, one in scores.get("classes", {}).items():
+        classes = scores.get("classes", {})
+        for label, one in itertools.islice(classes.items(), _CLASSES_SHOWN):
             shown = "".join(character if character.isprintable() else " " for character in label)
             figures = "  ".join(f"{name} {one[name]:6.2f}" for name in ("precision", "recall", "f1"))
             lines.append(f"  {shown:<16} {figures}  {one['examples']:,} examples")
+        if len(classes) > _CLASSES_SHOWN:
+            lines.append(f"  and {len(classes) - _CLASSES_SHOWN:,} more classes, which scores.json has")
     return "\n".join(lines)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from bertforge.files.keys import REQUIRED, key
+from bertforge.files.tables.records import SEPARATORS
 
 GLUE_TASKS = ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
-TASKS = (*GLUE_TASKS, "glue", "classify", "regress", "ner", "squad", "choice")
+TASKS = (*GLUE_TASKS, "glue", "classify", "multilabel", "regress", "ner", "squad", "choice")
 _INIT = "a finished run, a checkpoint, a Hugging Face folder or a Hub name"
 
 
@@ -15,18 +16,24 @@ class TextSettings:
 
     max_len: int | None = key(None, "most tokens in a sequence; null suits model and task", least=8, most=32768)
     stride: int | None = key(None, "tokens by which windows advance; null is 128 for squad, or half a window", least=1)
-    text_column: str | None = key(None, "the column with the text, by name or number; null finds it")
+    text_column: str | None = key(None, "the text's column, by name or number, or several as a+b; null finds it")
     encoding: str = key("auto", "the files' encoding, as a Python codec name; auto decides per file")
+    separator: str = key("auto", "between a CSV file's cells; none for one column", choices=("auto", *SEPARATORS))
+    header: str = key("auto", "the line of a CSV or CoNLL file's header, or none; auto decides per file")
 
 
 @dataclass
 class TaskSettings(TextSettings):
     task: str | None = key(None, "what to do; evaluate and predict take it from a fine-tuned init", choices=TASKS)
     data: str | None = key(None, "the task's file, or a folder whose files have their usual names")
-    pair_column: str | None = key(None, "the column with the second text of a pair")
-    label_column: str | None = key(None, "the column with the label; for ner a number, upos or xpos")
-    windows: bool | None = key(None, "classify and regress cover a long text in windows, instead of truncating it")
-    skip_bad: bool = key(False, "count and leave out broken rows of a table, instead of stopping")
+    pair_column: str | None = key(None, "the column with the second text of a pair, or with squad's context")
+    label_column: str | None = key(None, "the column with the label, tags or answers; for multilabel, also a+b+c")
+    label_names: list[str] = key([], "what the labels or tags 0, 1, 2, ... stand for, such as [O,B-PER,I-PER]")
+    missing_labels: list[str] = key(["auto"], "labels that mean that a row has none, such as [-1,NA] or []", empty=True)
+    decimal: str = key("auto", "the decimal mark of regress's numbers", choices=("auto", "point", "comma"))
+    answers_from: int | None = key(None, "the number of choice's first ending; null finds it", least=0, most=1)
+    windows: bool | None = key(None, "classify, multilabel and regress cover a long text in windows")
+    skip_bad: bool = key(False, "count and leave out broken rows, sentences or questions, instead of stopping")
 
 
 @dataclass

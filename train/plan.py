@@ -131,7 +131,7 @@ class Plan:
         if missing := [name for name in names if name.startswith(("bert.", "cls.")) and name not in weights]:
             log.warning("%s lacks these tensors, which start afresh: %s", self.init.source, ", ".join(missing))
         if self.output_bias:
-            weights.setdefault(names[-1], torch.tensor([self.output_bias]))
+            weights.setdefault(names[-1], torch.full((self.config.head.outputs,), self.output_bias))
         return weights
 
     def branch_point(self) -> Path | None:

@@ -1,5 +1,6 @@
 """`bertforge embed`: a file's vectors, written as they come, so that memory does not grow with the file."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,18 +8,33 @@ from pathlib import Path
 from bertforge.files import outputs
 from bertforge.files.errors import UserError
 from bertforge.files.progress import progress_bar
-from bertforge.files.tables.formats import is_table, open_table
-from bertforge.files.text import TextFile
 from bertforge.tasks.commands.vector_files import vector_writer
-from bertforge.tasks.data import columns
-from bertforge.tasks.data.examples import sample_of
+from bertforge.tasks.data import cells, columns
+from bertforge.tasks.data.examples import new_dataset
+from bertforge.tasks.data.lines import open_plain_text
+from bertforge.tasks.data.sample import Sample, open_table, refuse_keys, table_options
 from bertforge.tasks.features import FEATURES, Featurizer
+from bertforge.tasks.overview import describe_columns, report_left_out, shown
 from bertforge.tasks.settings import EmbedSettings
 from bertforge.tasks.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
 _CHARACTERS_AT_A_TIME = 1 << 16
+_ROWS_JUDGED = 200
+
+
+def _table_texts(path: Path, settings: EmbedSettings) -> Iterator[str]:
+    sample = Sample(open_table(path, settings, table_options(settings)), _ROWS_JUDGED)
+    (name,) = columns.find_texts(sample, settings.text_column, pairs=False)
+    data = new_dataset(sample, text=[name])
+    log.info(describe_columns(data))
+    for record in sample.records:
+        try:
+            yield cells.text_cell(record.sound().fields, name)
+        except ValueError as error:
+            raise data.error(record.number, str(error)) from None
+    report_left_out(data)
 
 
 def _texts(settings: EmbedSettings) -> Iterator[str]:
@@ -26,18 +42,12 @@ def _texts(settings: EmbedSettings) -> Iterator[str]:
         raise UserError('give either text="a text" or input=FILE.')
     path = Path(settings.input or "").expanduser()
     if settings.text is not None:
-        yield settings.text
-    elif settings.text_column or is_table(path, settings.encoding):
-        table = open_table(path, settings.encoding, filter(None, [settings.text_column]))
-        sample, records = sample_of(table)
-        (name,) = columns.find_texts(sample, path, settings.text_column, pairs=False)
-        for record in records:
-            try:
-                yield columns.text_cell(record.sound().fields, name)
-            except ValueError as error:
-                raise UserError(f"{table.place(record.number)}: {error}") from None
-    else:
-        yield from (line for _, line in TextFile.open(path, settings.encoding).lines())
+        refuse_keys(settings, ("text_column", "separator", "header", "encoding"), "text=, which is no file")
+        return iter([settings.text])
+    if file := open_plain_text(path, settings, tabs_make_a_table=False):
+        log.info("%s (one text a line, %s)", path, file.encoding)
+        return (line for _, line in file.lines())
+    return _table_texts(path, settings)
 
 
 def in_chunks(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -53,13 +63,17 @@ def in_chunks(texts: Iterable[str]) -> Iterator[list[str]]:
 
 def run(settings: EmbedSettings) -> None:
     target = outputs.unused_file(settings.out, "vectors.parquet", (".parquet", ".npy")) if settings.out else None
-    if next(_texts(settings), None) is None:
+    source = _texts(settings)
+    if (first := next(source, None)) is None:
         raise UserError(f"input={settings.input} is empty. Give one text a line.")
     trained = TrainedModel.open(settings.init)
     featurize, model = Featurizer(trained, settings), trained.load(FEATURES, settings)
+    tokenizer = trained.tokenizer
+    ids = [tokenizer.cls, *tokenizer.encode([first])[0].tolist(), tokenizer.sep]
+    log.info("first text:\n  %s", shown([tokenizer.tokens[index] for index in ids]))
     texts = vectors = windowed = 0
     with vector_writer(target, featurize.width, settings.unit) as write, progress_bar(unit="text", delay=5) as bar:
-        for chunk in in_chunks(_texts(settings)):
+        for chunk in in_chunks(itertools.chain([first], source)):
             part = featurize(model, chunk)
             write(part, part.texts + texts)
             texts, vectors, windowed = texts + len(chunk), vectors + len(part.vectors), windowed + part.windowed

@@ -1,6 +1,7 @@
 """`bertforge evaluate`: a fine-tuned model's scores on a labelled file."""
 
 import dataclasses
+import logging
 from pathlib import Path
 
 from bertforge.files import outputs
@@ -12,20 +13,26 @@ from bertforge.tasks.scoring import Predictor, score_table
 from bertforge.tasks.settings import EvaluateSettings
 from bertforge.tasks.trained import TrainedModel
 
+log = logging.getLogger(__name__)
+
 SCORES = "scores.json"
 
 
 def _evaluate(settings: EvaluateSettings) -> Scores:
+    if settings.dev and settings.data:
+        log.warning("dev=%s is scored, so data=%s is not read", settings.dev, settings.data)
     data = catalogue.existing("dev", settings.dev) if settings.dev else catalogue.existing("data", settings.data)
     predictor = Predictor(TrainedModel.open(settings.init), settings, settings)
-    path = catalogue.split_file(data, predictor.task.name, ("dev", "test"))
-    scores = predictor.evaluate(predictor.task.read(path, labelled=True))
-    if data.is_dir() and (other := catalogue.find_split(path.parent, "dev", mismatched=True)):
-        scores["mismatched"] = predictor.evaluate(predictor.task.read(other, labelled=True))
+    split = catalogue.split_file(data, predictor.task.name, ("dev", "test"), settings.encoding)
+    scores = predictor.evaluate(*predictor.read(split, labelled=True))
+    if data.is_dir() and (other := catalogue.find_split(split.path.parent, "dev", mismatched=True)):
+        scores["mismatched"] = predictor.evaluate(*predictor.read(catalogue.Split(other), labelled=True))
     return scores
 
 
 def _evaluate_glue(settings: EvaluateSettings) -> dict[str, Scores]:
+    if settings.dev:
+        raise UserError("task=glue finds each task's files in data. Leave dev out, or name one task.")
     data, run = catalogue.existing("data", settings.data), Path(settings.init).expanduser()
     if not (names := [name for name in GLUE if catalogue.glue_folder(data, name) and (run / name).is_dir()]):
         raise UserError(

@@ -1,121 +1,117 @@
-"""Finding a table's text and label columns, and reading their cells."""
+"""Finding a table's text and label columns. What a column holds counts before its name, and a tie is asked about."""
 
-import math
 import re
-import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Sequence
 
-from bertforge.files.errors import UserError
-from bertforge.files.tables import records
-from bertforge.files.tables.records import MISSING, find_name, listed, value_of
+from bertforge.files.errors import UnclearError, UserError
+from bertforge.files.tables.records import SPLIT_WORDS, TEXT_NAMES, find_name, listed, plain_name
+from bertforge.tasks.data.cells import plain_label
+from bertforge.tasks.data.labels import is_number, is_spelt_as_missing
+from bertforge.tasks.data.sample import Sample
 
-Sample = Sequence[dict[str, Any]]
 PAIRS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("text_a", "text_b"), ("text1", "text2")),
     *(("question1", "question2"), ("question", "sentence"), ("#1 String", "#2 String"), ("text", "text_pair")),
+    *(("sentence_a", "sentence_b"), ("question", "passage"), ("question", "context"), ("query", "passage")),
+    *(("query", "document"), ("claim", "evidence")),
 )
-LABELS = ("gold_label", "label", "labels", "is_duplicate", "class", "target", "category", "sentiment", "quality", "y")
-NUMBERS = ("score", "label", "target", "rating", "value", "similarity", "y")
-EXPECTED = (*(name for pair in PAIRS for name in pair), *LABELS, *NUMBERS)
+# These names say that a column is the label. The next only say what it is about.
+LABELS = ("gold_label", "label", "labels", "is_duplicate", "class", "target", "y")
+TOPICS = ("category", "sentiment", "quality", "score", "rating", "stars", "value", "similarity", "topic", "answer")
+EXPECTED = (*(name for pair in PAIRS for name in pair), *LABELS, *TOPICS)
+_SENTENCE_WORDS, _FEW_CLASSES = 4, 10
+_ID = re.compile(r"(?i)(^|[\W_])(q?id\d?|idx|index|nr|no|row|unnamed: \d+)$|(?-i:[a-z]I[Dd])$")
 
 
-def names_in(sample: Sample) -> list[str]:
-    return list(dict.fromkeys(name for fields in sample for name in fields))
-
-
-def told_column(setting: str, wanted: str, sample: Sample, path: Path) -> str:
-    names = names_in(sample)
-    if any(value_of(fields, wanted) is not MISSING for fields in sample):
-        return wanted
-    if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
-        return names[int(wanted) - 1]
-    raise UserError(f"{path}: {setting}={wanted} is not one of its columns ({listed(names)}). Name one of those.")
-
-
-def first_known(sample: Sample, known: Sequence[str]) -> str | None:
-    names = names_in(sample)
-    return next((name for wanted in known if (name := find_name(names, wanted))), None)
+def text_candidates(sample: Sample, taken: Collection[str | None] = ()) -> list[str]:
+    """The columns of sentences or, if there are none, of words. Class names, however long, repeat too much."""
+    names = [
+        name for name in (*sample.names, *sample.nested_names) if name not in taken and not find_name(LABELS, name)
+    ]
+    words = {name: sample.words(name) for name in names}
+    usual = [name for name in names if find_name(TEXT_NAMES, name) and words[name] >= 0.8]
+    found = [name for name in names if words[name] >= _SENTENCE_WORDS or (name in usual and words[name] >= 1.5)]
+    found = found or usual or [name for name in names if words[name] >= 0.8 and not _ID.search(name)]
+    distinct = {name: sample.distinct(name) for name in found} if len(found) > 1 else {}
+    return [name for name in found if name in usual or 4 * distinct.get(name, 1) > max(distinct.values(), default=0)]
 
 
 def find_texts(
-    sample: Sample, path: Path, text: str | None, pair: str | None = None, pairs: bool = True
+    sample: Sample, text: str | None, pair: str | None = None, pairs: bool = True, taken: Collection[str | None] = ()
 ) -> tuple[str, ...]:
     """`text` and `pair` are the columns that the user named, if any."""
     if pair and not text:
         raise UserError(f"pair_column={pair} is the second text. Name the first too, with text_column.")
     if text:
         told = {"text_column": text, "pair_column": pair}
-        return tuple(told_column(setting, wanted, sample, path) for setting, wanted in told.items() if wanted)
-    names, sizes = names_in(sample), records.prose_sizes(sample)
-    for known in PAIRS:
-        if pairs and all(found := tuple(find_name(names, name) or "" for name in known)):
-            return found
-    if len(names) == 1 or (name := first_known(sample, records.TEXT_NAMES)):
-        return (names[0] if len(names) == 1 else str(name),)
-    largest, second, *_ = [*sizes.values(), 0, 0]
-    if largest > 3 * second:
-        return (next(iter(sizes)),)
-    raise UserError(
-        f"{path}: it is unclear which column holds the text (found {listed(names)}). Set text_column"
-        + (", and pair_column for a pair." if pairs else ".")
+        return tuple(sample.told(setting, wanted) for setting, wanted in told.items() if wanted)
+    named = (tuple(find_name(sample.names, name) or "" for name in known) for known in PAIRS if pairs)
+    known_pairs = [found for found in named if all(name and name not in taken and sample.words(name) for name in found)]
+    if len(known_pairs) == 1:
+        return known_pairs[0]
+    if len(found := sample.names if len(sample.names) == 1 else text_candidates(sample, taken)) == 1:
+        return (found[0],)
+    if not found:
+        raise UserError(f"{sample.path}: no column holds text (found {listed(sample.names)}). Set text_column.")
+    first, second = found[0][:60], found[1][:60]
+    as_pair = f", text_column={first} pair_column={second} for a pair" if pairs else ""
+    raise UnclearError(
+        f"{sample.path}: several columns could be the text: {listed(found)}. "
+        f"Set text_column={first} for one{as_pair}, or text_column={first}+{second} to join them."
     )
 
 
-def find_label(sample: Sample, path: Path, told: str | None, taken: Sequence[str | None], numeric: bool) -> str:
+def split_column(sample: Sample) -> str | None:
+    """One that says of each row whether it is for training or testing."""
+    split_names = set().union(*SPLIT_WORDS.values())
+    for name in sample.names:
+        if (values := sample.values(name)) and all(str(value).lower() in split_names for value in values):
+            return name
+    return None
+
+
+def _could_be_label(sample: Sample, name: str, numeric: bool) -> bool:
+    values = [label for value in sample.values(name) if not is_spelt_as_missing(label := plain_label(value))]
+    if _ID.search(name) or not values or (distinct := sample.distinct(name)) < 2:
+        return False
+    if not numeric:
+        return distinct <= max(len(sample.rows) / 2, 2)
+    first = [plain_label(fields.get(name)) for fields in sample.rows[:100]]
+    is_counter = len(first) > 2 and all(map(str.isdecimal, first)) and sorted({*map(int, first)}) == [*map(int, first)]
+    return not is_counter and sum(map(is_number, values)) > 0.8 * len(values)
+
+
+def find_label(
+    sample: Sample, told: str | None, taken: Sequence[str | None], numeric: bool = False, usual: Sequence[str] = LABELS
+) -> str:
     if told:
-        return told_column("label_column", told, sample, path)
-    others = [{name: value for name, value in fields.items() if name not in taken} for fields in sample]
-    if name := first_known(others, NUMBERS if numeric else LABELS):
+        if (name := sample.told("label_column", told)) in taken:
+            raise UserError(f"{sample.path}: label_column={told} is also the text or the group. Name another column.")
         return name
-
-    def could_be(name: str) -> bool:
-        values = [str(fields.get(name, "")).strip() for fields in others]
-        if re.search(r"(?i)(^|[\W_])(id|idx|index|nr|no|row)$", name) or "" in values:
-            return False
-        is_counter = all(value.isdecimal() for value in values) and sorted({*map(int, values)}) == [*map(int, values)]
-        return not is_counter and (numeric or len(set(values)) <= max(len(values) / 2, 2))
-
-    if len(candidates := list(filter(could_be, names_in(others)))) == 1:
-        return candidates[0]
-    raise UserError(
-        f"{path}: no column is clearly the label (found {listed(names_in(sample))}). Set label_column; for a file "
-        "without labels, use `bertforge predict`."
-    )
-
-
-def cell(fields: dict[str, Any], name: str) -> Any:
-    if (value := value_of(fields, name)) is MISSING:
-        raise ValueError(f'no "{name}" field (found {listed(fields)}). Mend the row.')
-    return value
-
-
-def text_cell(fields: dict[str, Any], name: str) -> str:
-    value = cell(fields, name)
-    value = str(value) if type(value) in (int, float) else value
-    if (text := records.as_text("" if value is None else value)) is None:
-        raise ValueError(f'"{name}" is not text. Mend the row, or set text_column.')
-    return text
-
-
-def label_cell(fields: dict[str, Any], name: str) -> str:
-    """The same for 1, "1", " 1" and 1.0, as which a label comes back from a spreadsheet or a data frame."""
-    value = cell(fields, name)
-    if isinstance(value, list | dict):
-        raise ValueError(f'"{name}" holds several values, and an example has one label. Mend the row.')
-    if value is None or value != value or not (label := unicodedata.normalize("NFKC", str(value)).strip()):
-        raise ValueError(f'"{name}" is empty. Give the row a label.')
-    return re.sub(r"^\+?(-?\d+)[.,]0{1,2}$", r"\1", label.replace("−", "-"))
-
-
-def number_cell(fields: dict[str, Any], name: str) -> float:
-    text = label_cell(fields, name)
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(f'"{name}" is {text}, which could be thousands or a fraction. Write it without the comma.')
-    try:
-        if math.isfinite(number := float(text.replace(",", ".").replace("_", "?"))):
-            return number
-    except ValueError:
-        pass
-    raise ValueError(f'"{name}" is "{text[:40]}", which is no plain number. Mend the row, or use task=classify.')
+    others = [name for name in sample.names if name not in (*taken, split_column(sample))]
+    fitting = [name for name in others if _could_be_label(sample, name, numeric)]
+    stated = [name for name in others if find_name((*usual, "score") if numeric else usual, name)]
+    stated = [name for name in stated if plain_name(name) == "goldlabel"] or stated
+    topics = [name for name in others if find_name(TOPICS, name)]
+    if any(name in fitting or sample.distinct(name) == 1 for name in stated):  # a sorted file starts with one class
+        found = [name for name in stated if name in fitting] or stated
+    elif any(plain_name(name) == "goldlabel" for name in stated):
+        found = stated
+    elif not fitting:  # too few rows to tell, or no labels: what follows says which
+        found = stated or topics
+    elif set(topics) & set(fitting):  # a product or an author, with its many values, is no rival to a sentiment
+        found = [name for name in fitting if name in topics or numeric or sample.distinct(name) <= _FEW_CLASSES]
+        found = stated + found
+    else:
+        found = stated + fitting
+    if len(found) == 1:
+        return found[0]
+    if not found:
+        raise UserError(
+            f"{sample.path}: no column is clearly the label (found {listed(sample.names)}). Set label_column; for a "
+            "file without labels, use `bertforge predict`."
+        )
+    remedy = f"Set label_column={found[0][:60]} or another"
+    if not numeric and all(sample.distinct(name) == 2 for name in found):
+        remedy += ", or use task=multilabel to learn them all"
+    raise UnclearError(f"{sample.path}: several columns could be the label: {listed(found)}. {remedy}.")

@@ -26,7 +26,9 @@ def hold_out(data: Dataset, share: float) -> tuple[Dataset, Dataset]:
                 taken += len(members[index])
     if not held:
         raise UserError(f"{data.name} has too few examples or groups to hold some out. Name a file with dev=.")
-    return data.part(np.setdiff1d(np.arange(len(data)), held)), data.part(sorted(held))
+    train = data.part(np.setdiff1d(np.arange(len(data)), held))
+    train.skipped, train.left_out = data.skipped, data.left_out
+    return train, data.part(sorted(held))
 
 
 def also_in(train: Dataset, dev: Dataset) -> list[int]:

@@ -2,33 +2,74 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from bertforge.files.errors import UserError
-from bertforge.files.tables.records import plain_name
+from bertforge.files.tables.columnar import detect_columnar
+from bertforge.files.tables.formats import text_table
+from bertforge.files.tables.json_records import detect_json
+from bertforge.files.tables.records import SPLIT_WORDS, TableOptions, listed, plain_name, split_named
+from bertforge.files.text import TextFile
 from bertforge.model.config import Head
-from bertforge.tasks.data.examples import Task
+from bertforge.tasks.data.examples import Dataset, Task
+from bertforge.tasks.data.sample import refuse_keys
 from bertforge.tasks.kinds.choice import ChoiceTask
+from bertforge.tasks.kinds.classes import ClassTask
 from bertforge.tasks.kinds.glue import GLUE
-from bertforge.tasks.kinds.sentences import SentenceTask
+from bertforge.tasks.kinds.multilabel import MultilabelTask
+from bertforge.tasks.kinds.regression import NumberTask
 from bertforge.tasks.kinds.spans import SpanTask
 from bertforge.tasks.kinds.tagging import TaggingTask
 from bertforge.tasks.settings import TaskSettings
 
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "dev": {"dev", "val", "valid", "validation", "development", "testa"},
-    "test": {"test", "testb"},
+LABEL_KEYS = ("label_names", "missing_labels", "decimal", "answers_from")
+# Of those, the ones that each task obeys. Any other is like classify.
+_OBEYED = {
+    "regress": ("missing_labels", "decimal"),
+    "stsb": ("missing_labels", "decimal"),
+    "ner": ("label_names",),
+    "squad": (),
+    "choice": ("missing_labels", "answers_from"),
 }
 
 
+class Split(NamedTuple):
+    path: Path
+    part: str | None = None  # its list in a JSON document that holds several splits
+
+    def __str__(self) -> str:
+        return f"{self.path}, list {listed([self.part])}" if self.part else str(self.path)
+
+    def read(self, task: Task, labelled: bool = True) -> Dataset:
+        return task.read(self.path, labelled, self.part)
+
+
 def make_task(name: str, settings: TaskSettings, group_column: str | None = None, tuned: Head | None = None) -> Task:
-    if group_column and name not in ("classify", "regress", *GLUE):
+    if group_column and name in ("ner", "squad", "choice"):
         raise UserError(f"group={group_column} has no effect on task={name}. Leave it out, and name a file with dev=.")
+    obeyed, tuned = _OBEYED.get(name, ("label_names", "missing_labels")), tuned or Head()
+    refuse_keys(settings, [key for key in LABEL_KEYS if key not in obeyed], f"task={name}")
     if name == "ner":
-        return TaggingTask(settings)
+        refuse_keys(settings, ["pair_column"], "task=ner")
+        return TaggingTask(settings, tuned)
     if name == "squad":
         return SpanTask(settings)
-    return ChoiceTask(settings) if name == "choice" else SentenceTask(name, settings, group_column, tuned or Head())
+    if name == "choice":
+        return ChoiceTask(settings)
+    if name == "multilabel":
+        return MultilabelTask(name, settings, group_column, tuned)
+    return (NumberTask if name in ("stsb", "regress") else ClassTask)(name, settings, group_column, tuned)
+
+
+def check_windows(settings: TaskSettings, head: Head) -> None:
+    """Tags and spans always come from windows, and a choice never does."""
+    has_windows = head.windows if head.kind in ("sequence", "cnn") else head.kind != "choice"
+    if settings.windows not in (None, has_windows):
+        refuse_keys(settings, ["windows"], f"task={head.task}")
+    if not has_windows:
+        refuse_keys(settings, ["stride"], f"task={head.task}{'' if head.kind == 'choice' else ' without windows=true'}")
+    if settings.stride and settings.stride > head.max_len:
+        raise UserError(f"stride={settings.stride} is more than max_len={head.max_len}, and would skip text. Lower it.")
 
 
 def existing(setting: str, given: str | None) -> Path:
@@ -52,9 +93,9 @@ def find_split(folder: Path, split: str, mismatched: bool = False) -> Path | Non
     found = [
         path
         for path in sorted(folder.glob("[!.]*"))
-        if path.is_file() and words(path) & _SPLIT_WORDS[split] and ("mismatched" in words(path)) == mismatched
+        if path.is_file() and words(path) & SPLIT_WORDS[split] and ("mismatched" in words(path)) == mismatched
     ]
-    found = [path for path in found if path.name.lower().partition(".")[0] in _SPLIT_WORDS[split]] or found
+    found = [path for path in found if path.name.lower().partition(".")[0] in SPLIT_WORDS[split]] or found
     if len(found) > 1:
         setting = "dev" if split == "dev" else "data"
         raise UserError(
@@ -63,11 +104,24 @@ def find_split(folder: Path, split: str, mismatched: bool = False) -> Path | Non
     return found[0] if found else None
 
 
-def split_file(data: Path, name: str, splits: tuple[str, ...]) -> Path:
-    """`data` if it is a file, and else its file of the first of the splits that it has."""
+def splits_within(path: Path, encoding: str) -> dict[str, Split]:
+    """By train, dev or test, the lists of a JSON document that have such names."""
+    if detect_columnar(path) or detect_json(file := TextFile(path, encoding)) != "json":
+        return {}
+    parts = text_table(file, "json", TableOptions()).parts
+    named = {split: part for part in parts if (split := split_named(part))}
+    if named and len(named) < len(parts):
+        raise UserError(f"{path}: its lists {listed(parts)} are not one of each split. Save each as a file of its own.")
+    return {split: Split(path, part) for split, part in named.items()} if len(parts) > 1 else {}
+
+
+def split_file(data: Path, name: str, splits: tuple[str, ...], encoding: str = "auto") -> Split:
+    """Of a folder, or of a JSON document with several splits, the first of `splits` that it has. Else `data` itself."""
     if not data.is_dir():
-        return data
+        if (within := splits_within(data, encoding)) and not within.keys() & splits:
+            raise UserError(f"{data} has no {' or '.join(splits)} list, only {listed(within)}. Name another file.")
+        return next((within[split] for split in splits if split in within), Split(data))
     folder = glue_folder(data, name) or data
     if path := next((path for split in splits if (path := find_split(folder, split))), None):
-        return path
+        return Split(path)
     raise UserError(f"data={folder} has no {' or '.join(splits)} file under a usual name. Name the file itself.")

@@ -1,33 +1,85 @@
 """Multiple choice, as in SWAG: each ending is paired with the prompt, and the pairs compete."""
 
 import re
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertforge.files.errors import UserError
-from bertforge.files.tables.formats import open_table
-from bertforge.files.tables.records import Record, listed, plain_name
+from bertforge.files.errors import UnclearError, UserError
+from bertforge.files.tables.records import Record, find_name, listed, plain_name
 from bertforge.model.config import Head
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
-from bertforge.tasks.data import columns
-from bertforge.tasks.data.examples import Dataset, Example, Scores, collect, sample_of, softmax
+from bertforge.tasks.data import cells, columns
+from bertforge.tasks.data.examples import Dataset, Example, Scores, collect, new_dataset, softmax
+from bertforge.tasks.data.labels import is_spelt_as_missing
 from bertforge.tasks.data.rows import Rows, truncated_rows
+from bertforge.tasks.data.sample import Sample, open_table, table_options
 from bertforge.tasks.settings import TaskSettings
 
-_PROMPTS = ("sent1", "startphrase", "prompt", "question", "context", "ctx", "text")
-_LISTS = ("endings", "choices", "options")
-_ENDING = re.compile(r"(ending|choice|option)(\d+|[a-h])")
+_CONTEXTS = ("sent1", "startphrase", "context", "ctx", "passage", "article", "story", "premise", "text", "sentence")
+_QUESTIONS = ("question", "prompt", "query", "goal")
+_LISTS = ("choices.text", "endings", "choices", "options")
+_LABELS = ("label", "answer", "answer_key", "correct", "correct_answer", "gold", "target")
+_ENDING = re.compile(r"(ending|choice|option|answer|ans|opt|sol)(\d+|[a-h])|[a-h]")
 
 
-def _index(label: str, count: int) -> int:
-    if label.isdecimal() and int(label) < count:
-        return int(label)
-    if len(label) == 1 and 0 <= ord(label.lower()[0]) - ord("a") < count:
-        return ord(label.lower()) - ord("a")
-    raise ValueError(f'the label "{label[:40]}" is not known. Give the right ending as 0 to {count - 1}, or a letter.')
+class _Columns(NamedTuple):
+    prompt: list[str]  # joined in this order
+    opening: str | None  # what every ending starts with
+    endings: list[str]  # or one that holds a list
+    label: str | None
+
+
+def _by_number(name: str) -> tuple[int, str]:
+    return len(plain_name(name)), plain_name(name)
+
+
+def _ending_columns(sample: Sample) -> list[str]:
+    families: dict[str | None, list[str]] = {}
+    for name in sample.names:
+        if found := _ENDING.fullmatch(plain_name(name)):
+            families.setdefault(found[1], []).append(name)
+    if len(largest := max(families.values(), key=len, default=[])) > 1:
+        return sorted(largest, key=_by_number)
+    if lists := list(filter(sample.has, _LISTS)):
+        return [find_name(sample.names, lists[0]) or lists[0]]
+    raise UserError(
+        f"{sample.path}: no endings among {listed(sample.names)}. Name their columns ending0, ending1, ... or "
+        "A, B, ..., or give a list called choices."
+    )
+
+
+def _prompt_columns(sample: Sample, taken: list[str | None]) -> list[str]:
+    """A context and a question, or either. Another column of text is asked about, unless it only repeats them."""
+    free = [name for name in sample.names if name not in taken and sample.words(name)]
+    known = [name for names in (_CONTEXTS, _QUESTIONS) if (name := sample.first_known(names, free))]
+    said = " ".join(cells.plain_text(sample.rows[0].get(name or "")) for name in (*known, *taken[:1])).casefold()
+    others = [
+        name
+        for name in columns.text_candidates(sample, [*taken, *known])
+        if cells.plain_text(sample.rows[0].get(name)).casefold() not in said and (sample.words(name) >= 4 or not known)
+    ]
+    if known and not others:
+        return known
+    if len(others) == 1 and not known:
+        return others
+    raise UnclearError(
+        f"{sample.path}: it is unclear which of {listed([*known, *others] or sample.names)} make the prompt. Set "
+        "text_column, and pair_column for a question that follows it."
+    )
+
+
+def _index(label: str, endings: tuple[str, ...], first: int) -> int:
+    if label.isdecimal() and first <= int(label) < first + len(endings):
+        return int(label) - first
+    if (letter := re.fullmatch(r"\(?([a-z])[.)]?", label.lower())) and ord(letter[1]) - ord("a") < len(endings):
+        return ord(letter[1]) - ord("a")
+    last = first + len(endings) - 1
+    raise ValueError(f'the label "{label[:40]}" is not known. Give the right ending as {first} to {last}, or a letter.')
 
 
 class ChoiceTask:
@@ -35,46 +87,88 @@ class ChoiceTask:
     usual_length: int | None = 128
 
     def __init__(self, settings: TaskSettings) -> None:
-        self._settings = settings
+        self._settings, self._first = settings, settings.answers_from
 
-    def _columns(self, sample: columns.Sample, path: Path) -> tuple[str, list[str], str | None]:
-        """(prompt, endings, the label if its place tells it)"""
-        names, told = columns.names_in(sample), self._settings.text_column
-        named = columns.told_column("text_column", told, sample, path) if told else None
-        prompt = named or columns.first_known(sample, _PROMPTS)
-        endings = [name for name in names if _ENDING.fullmatch(plain_name(name))]
-        endings = sorted(endings, key=lambda name: (len(name), name)) or [columns.first_known(sample, _LISTS) or ""]
-        if prompt and all(endings):
-            return prompt, endings, None
-        if names == list("1234567"):  # CODAH: a category, the prompt, four endings and the label
-            return "2", names[2:6], "7"
-        raise UserError(
-            f"{path}: no prompt and endings among {listed(names)}. "
-            "Name the columns sent1, ending0, ending1, ... and label."
+    def _columns(self, sample: Sample, labelled: bool) -> _Columns:
+        settings = self._settings
+        is_codah = sample.names == list("1234567")  # a category, the prompt, four endings and the label
+        endings = sample.names[2:6] if is_codah else _ending_columns(sample)
+        label = settings.label_column or ("7" if is_codah else sample.first_known(_LABELS))
+        opening = sample.first_known(["sent2"]) if sample.has("sent1") else None
+        if settings.text_column or settings.pair_column:
+            prompt = list(columns.find_texts(sample, settings.text_column, settings.pair_column))
+        else:
+            prompt = ["2"] if is_codah else _prompt_columns(sample, [opening, label, *endings])
+        label = columns.find_label(sample, label, [*prompt, *endings]) if labelled else None
+        return _Columns(prompt, opening if [*map(plain_name, prompt)] == ["sent1"] else None, endings, label)
+
+    def _first_number(self, data: Dataset, endings: list[str]) -> int:
+        """A 0, or the number of the last ending, shows how the labels count. Else they count as the columns do."""
+        labels, count = {example.target for example in data.examples}, len(data.examples[0].texts) - 1
+        named = re.search(r"\D([01])$", endings[0])
+        if named and named[1] == "0":
+            return 0
+        if ("0" in labels) != (str(count) in labels):
+            return int("0" not in labels)
+        if named or not any(map(str.isdecimal, labels)):
+            return int(bool(named))
+        raise UnclearError(
+            f"{data.name}: its answers could count from 0 or from 1. Set answers_from=0 or answers_from=1."
         )
 
-    def read(self, path: Path, labelled: bool) -> Dataset:
-        table = open_table(path, self._settings.encoding, (*_PROMPTS, *_LISTS, "ending0"))
-        sample, records = sample_of(table)
-        prompt, endings, label = self._columns(sample, path)
-        if labelled and not label:
-            told = self._settings.label_column or columns.first_known(sample, ("label", "answer"))
-            label = columns.find_label(sample, path, told, (prompt, *endings), numeric=False)
-        opening = columns.first_known(sample, ["sent2"]) if plain_name(prompt) == "sent1" else None
-        counts: list[int] = []
+    def _finish_labels(self, data: Dataset, endings: list[str]) -> None:
+        def places(example: Example) -> list[int]:
+            return [at for at, text in enumerate(example.texts[1:]) if cells.plain_label(text) == example.target]
 
-        def to_examples(record: Record) -> Iterator[Example]:
-            fields = record.fields
-            own = [columns.text_cell(fields, name) for name in endings]
-            own = [str(one) for one in fields[endings[0]]] if isinstance(fields.get(endings[0]), list) else own
-            counts[:] = counts or [len(own)]
-            if len(own) < 2 or len(own) != counts[0]:
+        told, labels = self._settings.missing_labels, {example.target for example in data.examples}
+        usual = {label for label in labels if label == "-1" or is_spelt_as_missing(label)}
+        is_text = self._first is None and all(places(one) for one in data.examples if one.target not in usual)
+        kept = {one.target for one in data.examples if is_text and places(one)}
+        data.drop_unlabelled({"", *(usual - kept if told == ["auto"] else told)})
+        if is_text:  # each label is the right ending itself
+            data.convert_targets(lambda example: places(example)[0], False)
+            return
+        first = self._first = self._first_number(data, endings) if self._first is None else self._first
+        data.convert_targets(lambda example: _index(example.target, example.texts[1:], first), self._settings.skip_bad)
+        data.read_as += f", answers from {first}" * any(map(str.isdecimal, labels))
+
+    def read(self, path: Path, labelled: bool, part: str | None = None) -> Dataset:
+        settings = self._settings
+        names = (*_CONTEXTS, *_QUESTIONS, *_LISTS[1:], *_LABELS, "ending0", settings.pair_column, settings.label_column)
+        sample = Sample(open_table(path, settings, table_options(settings, names, part=part)))
+        chosen = self._columns(sample, labelled)
+
+        def endings_of(fields: dict[str, Any]) -> list[str]:
+            if len(chosen.endings) > 1:
+                return [cells.text_cell(fields, name) for name in chosen.endings]
+            given = cells.unpacked(cells.cell(fields, chosen.endings[0]))
+            given = given.get("text", list(given.values())) if isinstance(given, dict) else given
+            if not isinstance(given, list) or any(isinstance(one, list | dict) for one in given):
+                raise ValueError(f'"{chosen.endings[0]}" is no list of texts. Mend the row.')
+            return list(map(cells.plain_text, given))
+
+        def to_example(record: Record) -> Example:
+            fields, own = record.fields, endings_of(record.fields)
+            if len(own) != max(usual_count, 2):
                 raise ValueError(f"{len(own)} endings. Give every row the same number, and two or more.")
-            own = [f"{columns.text_cell(fields, opening)} {ending}" for ending in own] if opening else own
-            target = _index(columns.label_cell(fields, label), len(own)) if labelled and label else None
-            yield Example(record.number, (columns.text_cell(fields, prompt), *own), target)
+            own = [f"{cells.text_cell(fields, chosen.opening)} {ending}" for ending in own] if chosen.opening else own
+            prompt = " ".join(cells.text_cell(fields, name) for name in chosen.prompt)
+            return Example(
+                record.number, (prompt, *own), cells.label_cell(fields, chosen.label) if chosen.label else None
+            )
 
-        return collect(table, records, to_examples, self._settings.skip_bad)
+        counts = []
+        for fields in sample.rows[:100]:
+            with suppress(ValueError):
+                counts.append(len(endings_of(fields)))
+        usual_count = statistics.mode(counts or [0])
+        data = new_dataset(
+            sample, prompt=chosen.prompt, endings=[chosen.opening, *chosen.endings], label=[chosen.label]
+        )
+        collect(data, sample.records, to_example, settings.skip_bad)
+        if labelled:
+            self._finish_labels(data, chosen.endings)
+        return data
 
     def new_head(self, train: Dataset) -> Head:
         return Head("choice")
@@ -93,8 +187,8 @@ class ChoiceTask:
     def trivial(self, data: Dataset, head: Head) -> list[Any]:
         return [np.bincount([example.target for example in data.examples])] * len(data)
 
-    def score(self, data: Dataset, predictions: Sequence[Any], head: Head) -> Scores:
-        gold, chosen = np.array([example.target for example in data.examples]), np.stack(predictions).argmax(1)
+    def score(self, data: Dataset, predictions: Iterable[Any], head: Head) -> Scores:
+        gold, chosen = np.array([example.target for example in data.examples]), np.stack(list(predictions)).argmax(1)
         return {
             "accuracy": 100 * float(np.mean(gold == chosen)),
             "constant_prediction": bool(np.ptp(chosen) == 0 < np.ptp(gold)),

@@ -1,43 +1,17 @@
-"""CoNLL and CoNLL-U files, and the schemes in which their tags mark entities."""
+"""CoNLL and CoNLL-U files as tables: a record for each word, and an empty one after each sentence."""
 
-import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator
 
 from bertforge.files.errors import UserError
+from bertforge.files.tables.records import Record, Table, plain_name
 from bertforge.files.text import TextFile
-from bertforge.tasks.data.examples import Dataset, Example
+from bertforge.tasks.kinds import entities
+from bertforge.tasks.settings import TextSettings
 
-_CONLLU_COLUMNS = {"upos": 4, "xpos": 5, "feats": 6, "deprel": 8}
-_ENTITY_TAG = re.compile(r"(?i)([BIESLUM])[-_](.+)")
-
-
-def are_entities(tags: set[str]) -> bool:
-    return tags != {"O"} and all(tag == "O" or _ENTITY_TAG.fullmatch(tag) for tag in tags)
-
-
-def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """(type, start, stop) as conlleval finds them, so IOB1, IOB2 and BIOES read alike."""
-    found: list[tuple[str, int, int]] = []
-    open_type = None
-    for at, tag in enumerate(tags):
-        parts = _ENTITY_TAG.fullmatch(tag)
-        mark, kind = (parts[1].upper(), parts[2]) if parts else ("O", None)
-        if kind and kind == open_type and mark in "IELM":
-            found[-1] = (kind, found[-1][1], at + 1)
-        elif kind:
-            found.append((kind, at, at + 1))
-        open_type = kind if mark in "BIM" else None
-    return found
-
-
-def as_iob2(tags: Sequence[str]) -> list[str]:
-    plain = ["O"] * len(tags)
-    for kind, start, stop in entities(tags):
-        plain[start:stop] = [f"B-{kind}", *[f"I-{kind}"] * (stop - start - 1)]
-    return plain
+_CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_COUNTER = re.compile(r"\d+([-.]\d+)?")
 
 
 def _cells(line: str) -> list[str]:
@@ -45,44 +19,65 @@ def _cells(line: str) -> list[str]:
     return [cell.strip(" ") for cell in re.split("\t+" if "\t" in line else " +", line)] if line.strip() else []
 
 
-def _tag_column(told: str | None, is_conllu: bool, width: int, path: Path) -> int:
-    if width < 2:
-        raise UserError(f"{path}: its lines have a word and no tag. For such a file, use `bertforge predict`.")
-    if told is None:
-        return _CONLLU_COLUMNS["upos"] if is_conllu else width
-    if told.isdecimal() and 1 < int(told) <= width:
-        return int(told)
-    if is_conllu and told.lower() in _CONLLU_COLUMNS:
-        return _CONLLU_COLUMNS[told.lower()]
-    names = ", upos or xpos" if is_conllu else ""
-    raise UserError(f"{path}: label_column={told} is not known. Give 2 to {width}{names}.")
+def _is_conll(lines: list[str], rows: list[list[str]], width: int, labelled: bool) -> bool:
+    def most(tests: Iterator[bool]) -> bool:
+        return sum(tests) > 0.6 * len(lines)
+
+    if most("\t" in line.strip() for line in lines):
+        return not most(any(cell.count(" ") > 1 for cell in cells) for cells in rows)  # or a row is a sentence
+    if most(bool(re.search(r"[^\s\d][,;]\S|^[,;]|\d[,;][^\s\d]", line)) for line in lines):
+        return False  # CSV
+    last = {cells[-1] for cells in rows}
+    has_tags = labelled or entities.are_entities(last) or last <= entities.OUTSIDE or len(last) < len(rows) / 4
+    return most(len(cells) == width for cells in rows) and (width == 1 or has_tags)
 
 
-def read_conll(path: Path, encoding: str, label_column: str | None, labelled: bool) -> Dataset:
-    """An example is a sentence, with its words' line numbers as its details."""
-    file = TextFile.open(path, encoding)
-    sample = [cells for _, line in itertools.islice(file.lines(), 2000) if (cells := _cells(line)) and line[0] != "#"]
-    if not sample:
-        raise UserError(f"{path} has no words. Name a CoNLL file: a word and its tags a line.")
-    width = Counter(map(len, sample)).most_common(1)[0][0]
-    is_conllu = width >= 10 and sum(cells[0][:1].isdecimal() for cells in sample) > 0.9 * len(sample)
-    column = _tag_column(label_column, is_conllu, width, path) if labelled else 1
+def _header(file: TextFile, told: str, known: Collection[str], width: int) -> tuple[int, list[str]]:
+    """(its line, its names), or (0, none). Words can be anything, so it must have usual names for two columns."""
+    first = [(number, _cells(line)) for number, line in enumerate(file.start.split("\n", 50)[:50], 1) if line.strip()]
+    usual = set(map(plain_name, known))
+    for at, (number, cells) in enumerate(first):
+        is_named = at < 3 and len(cells) == width and sum(plain_name(cell) in usual for cell in cells) >= min(2, width)
+        if is_named if told == "auto" else told == str(number):
+            return number, cells
+    if told not in ("auto", "none"):
+        raise UserError(f"{file.path}: header={told}, but that is none of its first lines. Name one, or none.")
+    return 0, []
 
-    data = Dataset(str(path), [])
-    words: list[tuple[int, str, str]] = []
-    for number, line in itertools.chain(file.lines(), [(0, "")]):
-        cells = _cells(line)
-        if not cells or cells[0] == "-DOCSTART-":
-            if words:
-                numbers, texts, tags = zip(*words, strict=True)
-                data.add(Example(numbers[0], texts, tags if labelled else None, None, numbers))
-            words = []
-        elif line[0] == "#" and (is_conllu or (not words and (len(cells) != width or (cells[1:2] and "=" in line)))):
-            continue  # elsewhere, "#" is a word
-        elif len(cells) != width:
-            raise file.error(number, f"the line has {len(cells)} columns, not {width}. Mend it.")
-        elif not is_conllu or cells[0].isdecimal():  # 1-2 and 8.1 are no words of their own
-            words.append((number, cells[is_conllu], cells[column - 1]))
-    if not data.examples:
-        raise UserError(f"{path} has no words. Name a CoNLL file: a word and its tags a line.")
-    return data
+
+def open_conll(file: TextFile, settings: TextSettings, known: Collection[str], labelled: bool) -> Table | None:
+    """None if the file is laid out in another way. `known` are the usual names of columns."""
+    lines = [line for line in file.start.split("\n", 3000)[:3000] if line.strip() and line[0] != "#"]
+    rows = list(map(_cells, lines))
+    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    if settings.separator not in ("auto", "tab") or not _is_conll(lines, rows, width, labelled):
+        return None
+    is_numbered = width > 1 and sum(bool(_COUNTER.fullmatch(cells[0])) for cells in rows) > 0.9 * len(rows)
+    is_conllu = is_numbered and width >= len(_CONLLU)
+    header_line, header = _header(file, settings.header, known, width)
+    given = header if len(header) == width else _CONLLU if is_conllu else ()
+    names = [*given, *map(str, range(len(given) + 1, width + 1))]
+    table = Table(file.path, "CoNLL-U" if is_conllu else "CoNLL", file)
+
+    def records() -> Iterator[Record]:
+        in_sentence = False
+        for number, line in file.unchecked_lines():
+            cells = _cells(line)
+            # Elsewhere, "#" is a word.
+            is_comment = line[:1] == "#" and (is_numbered or (not in_sentence and (len(cells) != width or "=" in line)))
+            if number <= header_line or (cells and cells == header and not in_sentence):
+                table.left_out["lines above the header"] += bool(cells) and number < header_line
+            elif not cells or cells[0] == "-DOCSTART-":
+                yield Record(number, {})
+                in_sentence = False
+            elif is_comment:
+                table.left_out["comment lines"] += 1
+            elif is_conllu and len(cells) == width and not cells[0].isdecimal():
+                table.left_out["lines such as 1-2 or 8.1, which are no words of their own"] += 1
+            else:
+                problem = f"the line has {len(cells)} columns, not {width}. Mend it." if len(cells) != width else None
+                yield Record(number, dict(zip(names, cells, strict=False)), problem or file.undecoded(line))
+                in_sentence = True
+
+    table.records = records()
+    return table

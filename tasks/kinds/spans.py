@@ -1,7 +1,7 @@
 """Answers that are spans of a context. They are cut from it by character offsets, and never spelt from tokens."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,8 +45,8 @@ class SpanTask:
     def __init__(self, settings: TaskSettings) -> None:
         self._settings = settings
 
-    def read(self, path: Path, labelled: bool) -> Dataset:
-        return squad.read_squad(path, self._settings.encoding, labelled, self._settings.skip_bad)
+    def read(self, path: Path, labelled: bool, part: str | None = None) -> Dataset:
+        return squad.read_squad(path, part, self._settings, labelled)
 
     def new_head(self, train: Dataset) -> Head:
         return Head("span", may_abstain=_may_abstain(train))
@@ -102,7 +102,7 @@ class SpanTask:
         may_abstain = _may_abstain(data)
         return [Answer(0, 0 if may_abstain else len(example.texts[1]), 1.0) for example in data.examples]
 
-    def score(self, data: Dataset, predictions: Sequence[Any], head: Head) -> Scores:
+    def score(self, data: Dataset, predictions: Iterable[Any], head: Head) -> Scores:
         texts = [one.texts[1][start:end] for one, (start, end, _) in zip(data.examples, predictions, strict=True)]
         each = [
             squad.answer_scores(text, [gold for _, gold in one.target])

@@ -1,81 +1,73 @@
 """A tag for each word, read off its first token: named entities, or plain tags such as parts of speech."""
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import pre_tokenizers
 
-from bertforge.files.tables.formats import is_table, open_table
 from bertforge.files.tables.records import listed
 from bertforge.kernels.cross_entropy.torch_op import IGNORED
 from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
-from bertforge.tasks.data import columns
-from bertforge.tasks.data.examples import Dataset, Example, Scores, collect, sample_of, softmax
+from bertforge.tasks.data.examples import Dataset, Example, Scores, softmax
 from bertforge.tasks.data.rows import Rows, Windows
-from bertforge.tasks.kinds import conll
+from bertforge.tasks.kinds import entities
+from bertforge.tasks.kinds.entities import OUTSIDE, are_entities
+from bertforge.tasks.kinds.metrics import label_scores
+from bertforge.tasks.kinds.tag_files import read_tags
 from bertforge.tasks.settings import TaskSettings
 
+log = logging.getLogger(__name__)
 
-def example_of_text(number: int, text: str) -> Example:
-    """Running text, cut into words. Its details are the text, and where each word lies in it."""
-    words = pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text)
-    return Example(number, tuple(word for word, _ in words), details={"text": text, "spans": [at for _, at in words]})
+_UNTYPED = "entity"
 
 
 class TaggingTask:
     name = "ner"
     usual_length: int | None = None
 
-    def __init__(self, settings: TaskSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: TaskSettings, tuned: Head) -> None:
+        self._settings, self._known = settings, tuned.labels
 
-    def read(self, path: Path, labelled: bool) -> Dataset:
-        settings = self._settings
-        if not labelled and is_table(path, settings.encoding):
-            table = open_table(path, settings.encoding, filter(None, [settings.text_column]))
-            sample, records = sample_of(table)
-            if settings.text_column or table.format != "tsv" or columns.first_known(sample, ["text", "sentence"]):
-                (name,) = columns.find_texts(sample, path, settings.text_column, pairs=False)
-                return collect(
-                    table,
-                    records,
-                    lambda one: [example_of_text(one.number, columns.text_cell(one.fields, name))],
-                    settings.skip_bad,
-                )
-        return conll.read_conll(path, settings.encoding, settings.label_column, labelled)
+    def read(self, path: Path, labelled: bool, part: str | None = None) -> Dataset:
+        return read_tags(path, part, self._settings, labelled, self._known)
 
     def new_head(self, train: Dataset) -> Head:
         counts = Counter(tag for example in train.examples for tag in example.target)
-        if conll.are_entities(set(counts)):
-            kinds = sorted({tag[2:] for tag in counts if tag != "O"})
-            return Head("tokens", ("O", *(f"{mark}-{kind}" for kind in kinds for mark in "BI")))
-        odd = {tag for tag in counts if tag != "O" and not conll.are_entities({tag})}
-        if "O" in counts and len(odd) < len(counts) / 2 and sum(counts[tag] for tag in odd) < counts.total() / 100:
+        if are_entities(counts):
+            kinds = sorted(entities.types_of(tag for tag, _ in counts.most_common()).values())
+            return Head("tokens", ("O", *(entities.tag_of(mark, kind) for kind in kinds for mark in "BI")))
+        odd = {tag for tag in counts if tag not in OUTSIDE and not entities.parse(tag)}
+        if are_entities(set(counts) - odd) and sum(counts[tag] for tag in odd) < counts.total() / 100:
             self._check_tags(train, set(counts) - odd)  # a slip among entity tags must not make them plain ones
+        if len(counts) == 1:
+            log.warning("%s: every word has the tag %s, so there is nothing to learn", train.name, listed(counts))
         return Head("tokens", tuple(sorted(counts)))
 
     @staticmethod
     def _check_tags(data: Dataset, known: set[str]) -> None:
         for example in data.examples:
-            for number, tag in zip(example.details, example.target, strict=True):
+            for at, tag in enumerate(example.target):
                 if tag not in known:
                     cause = f'the tag "{tag[:40]}" is not known (there are {listed(sorted(known))})'
+                    number = example.details[at] if example.details else example.number
                     raise data.error(number, f"{cause}. Mend it, or set label_column to the column with such tags.")
 
     def _gold(self, data: Dataset, head: Head) -> list[Sequence[str]]:
-        """In IOB2, if they are entities."""
-        if not conll.are_entities(set(head.labels)):
+        """In IOB2 and with the model's spellings, if they are entities."""
+        if not are_entities(head.labels):
             self._check_tags(data, set(head.labels))
             return [example.target for example in data.examples]
-        found = {tag for example in data.examples for tag in example.target if conll.are_entities({tag})}
-        kinds = {label[2:] for label in head.labels}
-        self._check_tags(data, {"O", *head.labels, *(tag for tag in found if tag[2:] in kinds)})
-        return [conll.as_iob2(example.target) for example in data.examples]
+        found, types = {tag for example in data.examples for tag in example.target}, entities.types_of(head.labels)
+        fitting = {
+            tag for tag in found if tag in OUTSIDE or ((own := entities.parse(tag)) and own[1].casefold() in types)
+        }
+        self._check_tags(data, {*head.labels, *fitting})
+        return [entities.as_iob2(example.target, types) for example in data.examples]
 
     def encode(self, data: Dataset, head: Head, tokenizer: Tokenizer) -> Rows:
         ids, word_lengths = tokenizer.encode([word for example in data.examples for word in example.texts])
@@ -88,6 +80,9 @@ class TaggingTask:
         rows.details, rows.by_token = windows.own_places(rows)[word_starts[:-1]], True
         if data.examples[0].target is not None:
             indexes = {label: index for index, label in enumerate(head.labels)}
+            if are_entities(head.labels):  # which another trainer may have spelt as b_per or 0
+                parsed = [entities.parse(label) or ("O", "") for label in head.labels]
+                indexes = {entities.tag_of(*own): index for index, own in enumerate(parsed)}
             rows.targets = np.full(len(rows.ids), IGNORED)
             rows.targets[rows.details] = [indexes.get(tag, IGNORED) for tags in self._gold(data, head) for tag in tags]
         return rows
@@ -103,45 +98,44 @@ class TaggingTask:
         ((commonest, _),) = Counter(tag for tags in self._gold(data, head) for tag in tags).most_common(1)
         return [([commonest] * len(example.texts), None) for example in data.examples]
 
-    def score(self, data: Dataset, predictions: Sequence[Any], head: Head) -> Scores:
+    def score(self, data: Dataset, predictions: Iterable[Any], head: Head) -> Scores:
         gold, predicted, scores = self._gold(data, head), [tags for tags, _ in predictions], {}
-        if conll.are_entities(set(head.labels)):
-            predicted = [conll.as_iob2(tags) for tags in predicted]
-            wanted, found = (
-                {(at, *one) for at, tags in enumerate(side) for one in conll.entities(tags)}
-                for side in (gold, predicted)
-            )
-            scores = _entity_scores(wanted, found)
-            scores["classes"] = {
-                kind: _entity_scores(*({one for one in side if one[1] == kind} for side in (wanted, found)))
-                | {"examples": sum(one[1] == kind for one in wanted)}
-                for kind in sorted({one[1] for one in wanted | found})
-            }
+        if are_entities(head.labels):
+            types = entities.types_of(head.labels)
+            predicted = [entities.as_iob2(tags, types) for tags in predicted]
+            scores = _entity_scores(gold, predicted)
         flat_gold, flat = ([tag for tags in side for tag in tags] for side in (gold, predicted))
-        accuracy = 100 * float(np.mean(np.array(flat_gold) == np.array(flat)))
-        return scores | {
-            "accuracy": accuracy,
-            "words": len(flat),
-            "constant_prediction": len({*flat}) == 1 < len({*flat_gold}),
-        }
+        scores["accuracy"] = 100 * float(np.mean(np.array(flat_gold) == np.array(flat)))
+        if "O" in head.labels and "f1" not in scores:  # bare types, such as PERSON: a run of one is an entity
+            marked = (
+                [[tag if tag == "O" else f"I-{tag}" for tag in tags] for tags in side] for side in (gold, predicted)
+            )
+            scores |= _entity_scores(*marked)
+        return scores | {"words": len(flat), "constant_prediction": len({*flat}) == 1 < len({*flat_gold})}
 
     def written(self, example: Example, prediction: Any, head: Head) -> list[dict[str, Any]]:
         tags, chances = prediction
+        if example.details is None:  # a row with a list of words
+            return [{"words": list(example.texts), "labels": list(tags), "probabilities": chances.round(6).tolist()}]
         if not isinstance(example.details, dict):
             words = zip(example.details, example.texts, tags, chances.round(6).tolist(), strict=True)
             return [{"line": line, "word": word, "label": tag, "probability": p} for line, word, tag, p in words]
         text, spans, found = example.details["text"], example.details["spans"], []
         each_word = [(tag, at, at + 1) for at, tag in enumerate(tags)]
-        for label, first, last in conll.entities(tags) if conll.are_entities(set(head.labels)) else each_word:
+        for kind, first, last in entities.entities(tags) if are_entities(head.labels) else each_word:
             start, end, chance = spans[first][0], spans[last - 1][1], round(float(chances[first:last].mean()), 6)
-            found.append({"text": text[start:end], "label": label, "start": start, "end": end, "probability": chance})
+            span = {"text": text[start:end], "label": kind or _UNTYPED, "start": start, "end": end}
+            found.append(span | {"probability": chance})
         return [{"text": text, "spans": found}]
 
 
-def _entity_scores(wanted: set, found: set) -> Scores:
-    right = 100 * len(wanted & found)
-    return {
-        "f1": 2 * right / max(len(wanted) + len(found), 1),
-        "precision": right / max(len(found), 1),
-        "recall": right / max(len(wanted), 1),
+def _entity_scores(gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> Scores:
+    wanted, found = (
+        {(at, *one) for at, tags in enumerate(side) for one in entities.entities(tags)} for side in (gold, predicted)
+    )
+    counts = [Counter(kind for _, kind, _, _ in side) for side in (wanted & found, wanted, found)]
+    classes = {
+        kind or _UNTYPED: label_scores(*(own[kind] for own in counts)) | {"examples": counts[1][kind]}
+        for kind in sorted(counts[1] | counts[2])
     }
+    return label_scores(*(own.total() for own in counts)) | {"classes": classes}

@@ -68,7 +68,7 @@ def _score(job: TaskJob, folder: RunFolder) -> Scores:
     settings = job.settings
     machine = InferenceSettings(str(folder.model), settings.device, settings.kernels)
     predictor = Predictor(TrainedModel.open(machine.init), settings, machine)
-    others = {name: predictor.evaluate(data) for name, data in job.scored.items()}
+    others = {name: predictor.evaluate(data, predictor.prepare(data)) for name, data in job.scored.items()}
     scores = others.pop("dev") | job.facts | others
     outputs.write_json(folder.path / SCORES, scores)
     return scores

@@ -5,17 +5,19 @@ import logging
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from bertforge.files.errors import UserError
 from bertforge.model.config import BertConfig, Head
 from bertforge.tasks.data import holdout
-from bertforge.tasks.data.examples import Dataset, Task
+from bertforge.tasks.data.examples import Dataset, Scores, Task
 from bertforge.tasks.data.rows import Rows
+from bertforge.tasks.data.sample import refuse_keys
 from bertforge.tasks.kinds import catalogue
+from bertforge.tasks.kinds.catalogue import Split
 from bertforge.tasks.kinds.glue import GLUE
+from bertforge.tasks.overview import left_out_of, report_first_example, report_reading
 from bertforge.tasks.scoring import report_truncation
 from bertforge.train.checkpoint.init import InitCheckpoint
 from bertforge.train.objectives.task import TaskObjective
@@ -39,51 +41,70 @@ def _usual_settings(settings: FinetuneSettings, config: BertConfig) -> tuple[flo
     return (2 if settings.task == "squad" else 3), 32, lr
 
 
+def _find_splits(settings: FinetuneSettings, name: str) -> tuple[Split, dict[str, Split]]:
+    """(the training file, those to score on by name)"""
+    data, encoding = catalogue.existing("data", settings.data), settings.encoding
+    train = catalogue.split_file(data, name, ("train",), encoding)
+    found: dict[str, Split | None] = {}
+    if settings.dev:
+        found["dev"] = catalogue.split_file(catalogue.existing("dev", settings.dev), name, ("dev",), encoding)
+    elif train.part:
+        found["dev"] = catalogue.splits_within(data, encoding).get("dev")
+    elif data.is_dir():
+        for key in ("dev", "mismatched"):
+            path = catalogue.find_split(train.path.parent, "dev", mismatched=key == "mismatched")
+            found[key] = Split(path) if path else None
+    if settings.test:
+        found["test"] = catalogue.split_file(catalogue.existing("test", settings.test), name, ("test",), encoding)
+    if dev := found.get("dev"):
+        if settings.select == "best" and _is_test_file(dev, found.get("test")):
+            raise UserError(f"select=best would choose an epoch by the test labels of {dev}. Give that file as test=.")
+        refuse_keys(settings, ("group", "dev_share"), f"a job that has a dev set ({dev}) and holds none out")
+    return train, {key: split for key, split in found.items() if split}
+
+
 def _read_splits(settings: FinetuneSettings, task: Task) -> tuple[Dataset, dict[str, Dataset]]:
     """(training examples, those to score on by name). The first of these is the dev set."""
-    data = catalogue.existing("data", settings.data)
-    path = catalogue.split_file(data, task.name, ("train",))
-    test = catalogue.existing("test", settings.test) if settings.test else None
-    found = {"dev": None, "mismatched": None, "test": test}
-    if settings.dev:
-        found["dev"] = catalogue.split_file(catalogue.existing("dev", settings.dev), task.name, ("dev",))
-    elif data.is_dir():
-        found["dev"] = catalogue.find_split(path.parent, "dev", mismatched=False)
-        found["mismatched"] = catalogue.find_split(path.parent, "dev", mismatched=True)
-    if settings.select == "best" and (dev := found["dev"]) and _is_test_file(dev, found["test"]):
-        raise UserError(f"select=best would choose an epoch by the test labels of {dev}. Give that file as test=.")
-    if settings.group and found["dev"]:
-        raise UserError(
-            f"group={settings.group} is for holding a dev set out, but {found['dev']} is one. Leave it out."
-        )
-
-    train = task.read(path, labelled=True)
-    scored = {name: task.read(file, labelled=True) for name, file in found.items() if file}
+    first, others = _find_splits(settings, task.name)
+    report_reading(train := first.read(task))
+    scored = {name: split.read(task) for name, split in others.items()}
+    for data in scored.values():
+        report_reading(data)
     if "dev" not in scored:
         train, dev_set = holdout.hold_out(train, settings.dev_share)
-        log.info(f"there is no dev file, so {len(dev_set):,} examples of {path} are held out")
+        log.info(f"there is no dev file, so {len(dev_set):,} examples of {first} are held out")
         scored = {"dev": dev_set, **scored}
     return train, scored
 
 
-def _is_test_file(dev: Path, test: Path | None) -> bool:
-    return bool(re.search(r"(?i)(^|[^a-z])testb?([^a-z]|$)", dev.name) or (test and test.samefile(dev)))
+def _is_test_file(dev: Split, test: Split | None) -> bool:
+    is_same = test and test.path.samefile(dev.path) and test.part == dev.part
+    return bool(is_same or re.search(r"(?i)(^|[^a-z])testb?([^a-z]|$)", dev.part or dev.path.name))
+
+
+def _output_bias(head: Head, train: Rows) -> float:
+    """Where a new output layer starts: at the mean, or at the odds of a label."""
+    targets = train.targets_of(np.arange(len(train)))
+    if head.is_multilabel:
+        given = np.count_nonzero(targets >= 0)
+        return math.log((given + 1) / (len(train) * head.outputs - given + 1))
+    return float(np.mean(targets)) if head.is_regression else 0.0
 
 
 def _head(settings: FinetuneSettings, task: Task, train: Dataset, init: InitCheckpoint) -> Head:
     head = task.new_head(train)
-    if (settings.head == "cnn" or settings.windows) and head.kind != "sequence":
-        raise UserError(
-            f"head=cnn and windows=true are for a text's class or number, not task={task.name}. Leave them out."
-        )
+    if settings.head == "cnn" and head.kind != "sequence":
+        raise UserError(f"head=cnn is for a text's classes or number, not task={task.name}. Leave it out.")
     if (len(head.text_columns) == 2 or head.kind in ("span", "choice")) and init.config.segments < 2:
         raise UserError(f"{init.source} has one segment embedding, and task={task.name} has pairs. Use another model.")
     kind, max_len = "cnn" if settings.head == "cnn" else head.kind, init.max_len(settings.max_len, task.usual_length)
     # A model that has this very head goes on with it, and so keeps its order of labels.
     labels = init.config.head.labels if set(init.config.head.labels) == set(head.labels) else head.labels
-    return dataclasses.replace(
+    head = dataclasses.replace(
         head, kind=kind, labels=labels, task=task.name, max_len=max_len, windows=bool(settings.windows)
     )
+    catalogue.check_windows(settings, head)
+    return head
 
 
 @dataclass
@@ -97,14 +118,17 @@ class TaskJob:
     train: Rows
     scored: dict[str, Dataset]
     dev_rows: Rows
-    facts: dict[str, int]  # for scores.json
+    facts: Scores  # for scores.json
 
     @classmethod
     def prepare(cls, settings: FinetuneSettings, init: InitCheckpoint) -> "TaskJob":
         task = catalogue.make_task(str(settings.task), settings, settings.group)
+        if settings.steps:
+            refuse_keys(settings, ["epochs"], f"a run of steps={settings.steps}")
         train, scored = _read_splits(settings, task)
         head = _head(settings, task, train, init)
         rows, dev_rows, *_ = [task.encode(data, head, init.tokenizer) for data in (train, *scored.values())]
+        report_first_example(rows, head, init.tokenizer)
         report_truncation(train, rows, head)
         if shared := holdout.also_in(train, dev := scored["dev"]):
             tell = log.info if task.name in GLUE or task.name == "ner" else log.warning
@@ -112,8 +136,8 @@ class TaskJob:
                 f"{len(shared):,} of {len(dev):,} dev texts also occur in training, "
                 f"such as {dev.name}, {dev.unit} {shared[0]}"
             )
-        facts = {"train_examples": len(train), "train_truncated": rows.truncated, "dev_also_in_train": len(shared)}
-        return cls(settings, init, task, head, rows, scored, dev_rows, facts)
+        facts = {"train_examples": len(train), "train_left_out": left_out_of(train), "train_truncated": rows.truncated}
+        return cls(settings, init, task, head, rows, scored, dev_rows, facts | {"dev_also_in_train": len(shared)})
 
     def plan(self, seed: int, out: str) -> Plan:
         given, init = self.settings, self.init
@@ -126,7 +150,9 @@ class TaskJob:
         settings.optimizer = dataclasses.replace(given.optimizer, lr=lr)
         keeps_best = given.checkpoint.best or given.select == "best"
         settings.checkpoint = dataclasses.replace(given.checkpoint, best=keeps_best)
-        objective = TaskObjective(self.task, self.head, self.train, self.scored["dev"], self.dev_rows, seed)
+        objective = TaskObjective(
+            self.task, self.head, self.train, self.scored["dev"], self.dev_rows, init.tokenizer, seed
+        )
         epoch_steps = len(self.train) / batch_size
         steps = settings.steps or math.ceil(epochs * epoch_steps)
         schedule = Schedule(lr, settings.warmup, decay_power=1.0, decay_share=max(1 - settings.warmup, 1e-9))
@@ -140,6 +166,6 @@ class TaskJob:
             frozen = ("encoder.",) if init.lacking(Head("features")) else ("encoder.", "pooler.")
         metadata = {name: getattr(settings, name) for name in ("task", "max_len", "head", "freeze", "select")}
         metadata["labels"] = list(self.head.labels)
-        bias = float(np.mean(self.train.targets_of(np.arange(len(self.train))))) if self.head.is_regression else 0.0
+        bias = _output_bias(self.head, self.train)
         plan = Plan(settings, config, init.tokenizer, [phase], init, metadata)
         return dataclasses.replace(plan, frozen=frozen, output_bias=bias, exports_best=settings.select == "best")

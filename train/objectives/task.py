@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from bertforge.kernels.sequences import to_device
 from bertforge.kernels.sets import Kernels
 from bertforge.model.config import Head
 from bertforge.model.heads import task_loss
-from bertforge.tasks.data.examples import Dataset, Task
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+from bertforge.tasks.data.examples import Dataset, Task, predictions_of
 from bertforge.tasks.data.rows import Rows
 from bertforge.tasks.scoring import main_scores
 from bertforge.train.data.order import RankBatch, split_batch
@@ -40,8 +41,10 @@ class TaskObjective:
     unigram_loss: float | None = None
     can_validate = True
 
-    def __init__(self, task: Task, head: Head, train: Rows, dev: Dataset, dev_rows: Rows, seed: int) -> None:
-        self.train, self.seq_len = train, head.max_len
+    def __init__(
+        self, task: Task, head: Head, train: Rows, dev: Dataset, dev_rows: Rows, tokenizer: Tokenizer, seed: int
+    ) -> None:
+        self.train, self.seq_len, self._tokenizer = train, head.max_len, tokenizer
         self._task, self._head, self._dev, self._dev_rows, self._seed = task, head, dev, dev_rows, seed
         arrays = (train.ids, train.targets, dev_rows.ids, dev_rows.targets)
         self.fingerprint = hashlib.sha256(b"".join(np.asarray(one).tobytes() for one in arrays)).hexdigest()[:16]
@@ -90,21 +93,21 @@ class TaskObjective:
         accuracy = {} if self._head.is_regression else {"accuracy": 100 * correct[0] / max(counts[0], 1)}
         return {"loss": losses[0] / max(counts[0], 1), **accuracy}
 
+    @staticmethod
     @torch.no_grad()
-    def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation:
-        rows, own = self._dev_rows, []
-        engine.model.eval()
+    def _logits(rows: Rows, engine: Engine, max_tokens: int, ranks: Ranks) -> np.ndarray:
+        """Of all the rows, on every rank."""
+        own = []
         for micro_batch in _micro_batches(rows, np.arange(len(rows)), ranks, max_tokens):
             ranks.note_progress()
-            logits = (
-                engine.model(rows.batch(micro_batch if len(micro_batch) else _FILLER, ranks.device))
-                .float()
-                .cpu()
-                .numpy()
-            )
-            own.append(logits if len(micro_batch) else logits[:0])
-        everyone = ranks.all_gather(np.nan_to_num(np.concatenate(own)))
-        predictions = self._task.decode(self._dev, rows, np.concatenate(everyone), self._head)
+            logits = engine.model(rows.batch(micro_batch if len(micro_batch) else _FILLER, ranks.device))
+            own.append(logits.float().cpu().numpy()[: None if len(micro_batch) else 0])
+        return np.concatenate(ranks.all_gather(np.nan_to_num(np.concatenate(own))))
+
+    def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation:
+        engine.model.eval()
+        run = partial(self._logits, engine=engine, max_tokens=max_tokens, ranks=ranks)
+        predictions = predictions_of(self._task, self._dev, self._dev_rows, self._head, self._tokenizer, run)
         scores = main_scores(self._task.score(self._dev, predictions, self._head))
         summary = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
         return Validation(dict(scores), -next(iter(scores.values())), summary)

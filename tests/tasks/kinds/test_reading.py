@@ -12,7 +12,7 @@ from bertforge.files.hub import ModelSource
 from bertforge.model.config import Head
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.tasks.data import holdout
-from bertforge.tasks.kinds import catalogue, conll, squad
+from bertforge.tasks.kinds import catalogue, entities, squad
 from bertforge.tasks.settings import TaskSettings
 from support.commands import shared_corpus
 from support.task_files import write_csv
@@ -126,14 +126,14 @@ QUESTION = {
         ("qqp", "question1\tquestion2\tis_duplicate\na\tb\t1\nc\td 0\ne\tf\t0\n", "line 3: the row has 2 cells"),
         ("sst2", "sentence\tlabel\na b\t1\nc d\t2\n", 'line 3: the label "2" is not known'),
         ("rte", "sentence\tlabel\na b\t1\n", "takes a pair of texts"),
-        ("classify", "text,label\na b,x\nc d,\n", 'line 3: "label" is empty'),
+        ("classify", "text,label\na b,-1\nc d,\n", "has no labels.*cannot be trained on or scored"),
         ("classify", "text,label\na b,x\nc d,x\n", "1 distinct labels"),
         ("classify", "id,text\n1,a b\n2,c d\n", "no column is clearly the label"),
-        ("regress", 'text,score\na b,1\nc d,"1,234"\n', "line 3: .*thousands or a fraction"),
+        ("regress", 'text,score\na b,1\nc d,"1,234"\n', '"1,234" could be thousands or a fraction. Set decimal='),
         ("squad", "\n" + json.dumps(QUESTION), "line 2: question q7: .* not at answer_start=8. It is at 9"),
         ("squad", '{"data": [{"paragraphs": 3}]}', "line 1: this is not SQuAD's layout"),
         ("ner", "a X O\nb O\nc X O\n", "line 2: the line has 2 columns, not 3"),
-        ("ner", "a O\n" * 200 + "b B-LOC\nc I-LOC\nd 0\n", 'line 203: the tag "0" is not known'),
+        ("ner", "a O\n" * 200 + "b B-LOC\nc I-LOC\nd LOC\n", 'line 203: the tag "LOC" is not known'),
         ("choice", "sent1,ending0,ending1,label\na,b,c,2\n", 'line 2: the label "2" is not known'),
     ],
 )
@@ -177,7 +177,7 @@ def test_a_held_out_set_keeps_the_classes_shares_or_whole_groups(tmp_path):
 def test_entities_are_those_of_conlleval_in_any_scheme(seed):
     tags = random.Random(seed).choices(["O", *(f"{mark}-{kind}" for mark in "BIIES" for kind in ("LOC", "PER"))], k=500)
     expected = [(kind, start, last + 1) for kind, start, last in get_entities(tags)]
-    assert conll.entities(tags) == expected == conll.entities(conll.as_iob2(tags))
+    assert entities.entities(tags) == expected == entities.entities(entities.as_iob2(tags))
 
 
 @pytest.mark.parametrize(
