@@ -2,11 +2,12 @@
 
 import logging
 import os
+import queue
 import shlex
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,23 +16,20 @@ from unittest import mock
 import apache_beam as beam
 import grpc
 import psutil
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners import create_runner
+from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
+from apache_beam.runners import PipelineRunner, create_runner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 from bertforge.files.errors import ResumableError, UserError
 from bertforge.files.processes import PARENT_VARIABLE, WORKER_VARIABLES, usable_cores
+from bertforge.preprocessing.execution.beam_flags import check_flags
 from bertforge.preprocessing.settings import CorpusSettings
 
 _WORKER = "bertforge.preprocessing.execution.beam_worker"
 Build = Callable[[bool, beam.Pipeline], None]  # (whether items must be dealt to workers, the pipeline to fill)
-
-
-@dataclass(frozen=True)
-class Runner:
-    run: Callable[[Build, int], None]  # (the pipeline, how many items it has)
-    check_workers: Callable[[], None] = lambda: None
+Runner = Callable[[Build, int], None]  # (the pipeline, how many items it has)
 
 
 def worker_count(settings: CorpusSettings) -> int:
@@ -52,6 +50,7 @@ def check_runner(settings: CorpusSettings) -> None:
             raise UserError(
                 f"runner={settings.runner} is not known. Choose local, dask or a Beam runner such as FlinkRunner."
             ) from None
+    check_flags(settings.runner, settings.runner_options)
 
 
 def _loopback_server(*arguments: Any, create: Callable[..., Any] = grpc.server, **options: Any) -> Any:
@@ -91,17 +90,46 @@ def _run_on_dask(address: str, flags: list[str], build: Build, items: int) -> No
         result.wait_until_finish()
 
 
-def _run_elsewhere(name: str, flags: list[str], build: Build, items: int) -> None:
-    with beam.Pipeline(name, PipelineOptions(flags)) as pipeline:
+def _run_elsewhere(runner: PipelineRunner, options: PipelineOptions, build: Build, items: int) -> None:
+    if isinstance(runner, PortableRunner) and not options.view_as(PortableOptions).job_endpoint:
+        # Flink's runner would start another Java process for each pipeline, and keep them all until the job ends.
+        server = runner.default_job_server(options)
+        runner.default_job_server = lambda options: server
+    with mock.patch.object(grpc, "server", _loopback_server), beam.Pipeline(runner, options) as pipeline:
         build(False, pipeline)
 
 
-def _reporting(name: str, run: Callable[[Build, int], None], build: Build, items: int) -> None:
+def _reporting(name: str, run: Runner, build: Build, items: int) -> None:
     try:
         run(build, items)
     except (Exception, SystemExit) as error:  # a runner has no error type of its own
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[-500:]}"
         raise ResumableError(f"runner={name} failed ({cause}). Check its cluster and runner_options.") from None
+
+
+def _watching_workers(run: Runner, check_workers: Callable[[], None], build: Build, items: int) -> None:
+    """A local or Dask pipeline that has lost its workers waits for ever, so it gets a thread that can be left."""
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def note(failure: threading.ExceptHookArgs) -> None:
+        if failure.thread is thread:
+            outcomes.put(failure.exc_value)
+        elif "Worker subprocess exited" in str(failure.exc_value):
+            outcomes.put(ResumableError(f"a worker died ({failure.exc_value}). If memory ran out, lower workers."))
+
+    def run_to_the_end() -> None:
+        run(build, items)
+        outcomes.put(None)
+
+    thread = threading.Thread(target=run_to_the_end, daemon=True)
+    usual_hook, threading.excepthook = threading.excepthook, note
+    thread.start()
+    while outcomes.empty():
+        thread.join(1)
+        check_workers()
+    if failure := outcomes.get():
+        raise failure  # and the hook stays, as Beam's other threads are about to fail too
+    threading.excepthook = usual_hook
 
 
 @contextmanager
@@ -112,12 +140,13 @@ def open_runner(settings: CorpusSettings, scratch: Path) -> Iterator[Runner]:
         from bertforge.preprocessing.execution.dask_cluster import dask_cluster
 
         with dask_cluster(settings.dask, workers, scratch) as (address, check_workers):
-            yield Runner(partial(_reporting, name, partial(_run_on_dask, address, flags)), check_workers)
+            run = partial(_reporting, name, partial(_run_on_dask, address, flags))
+            yield partial(_watching_workers, run, check_workers)
     elif name != "local":
-        yield Runner(partial(_reporting, name, partial(_run_elsewhere, name, flags)))
+        yield partial(_reporting, name, partial(_run_elsewhere, create_runner(name), PipelineOptions(flags)))
     else:
         try:
-            yield Runner(partial(_run_locally, workers, flags))
+            yield partial(_watching_workers, partial(_run_locally, workers, flags), lambda: None)
         finally:
             for child in psutil.Process().children():  # before the job removes the folder that they write to
                 with suppress(psutil.Error):

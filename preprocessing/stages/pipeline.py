@@ -6,11 +6,11 @@ its shuffle in memory, and each item leaves its small result in a journal, becau
 
 import logging
 import pickle
-import queue
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,34 +55,26 @@ def _pipeline(name: str, tasks: Sequence[Task], folder: Path, dealt: bool, pipel
     values | name >> beam.Map(_run_task, folder)
 
 
+@contextmanager
+def _every_second(action: Callable[[], None]) -> Iterator[None]:
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(1):
+            action()
+
+    with ThreadPoolExecutor(1) as aside:
+        repeating = aside.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+    repeating.result()
+
+
 class Stages:
     def __init__(self, runner: Runner, scratch: Path) -> None:
         self._runner, self._scratch = runner, scratch
-
-    def _supervise(self, run_pipeline: Callable[[], None], show_progress: Callable[[], None]) -> None:
-        """When a worker dies, one of Beam's threads raises and the pipeline waits for ever, so it runs aside."""
-        outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-        def note(failure: threading.ExceptHookArgs) -> None:
-            if failure.thread is thread:
-                outcomes.put(failure.exc_value)
-            elif "Worker subprocess exited" in str(failure.exc_value):
-                outcomes.put(ResumableError(f"a worker died ({failure.exc_value}). If memory ran out, lower workers."))
-
-        def run() -> None:
-            run_pipeline()
-            outcomes.put(None)
-
-        thread = threading.Thread(target=run, daemon=True)
-        usual_hook, threading.excepthook = threading.excepthook, note
-        thread.start()
-        while outcomes.empty():
-            thread.join(1)
-            show_progress()
-            self._runner.check_workers()
-        if failure := outcomes.get():
-            raise failure  # and the hook stays, as Beam's other threads are about to fail too
-        threading.excepthook = usual_hook
 
     def _run_wave(self, name: str, tasks: list[Task], journal: Journal, bar: tqdm) -> None:
         def show_progress() -> None:
@@ -91,8 +83,9 @@ class Stages:
                 bar.update(journal.size - bar.n)
 
         folder = self._scratch / name
-        build = partial(_pipeline, name, tasks, folder)
-        self._supervise(partial(self._runner.run, build, len(tasks)), show_progress)
+        # The runner gets the main thread: Flink's, Spark's and Prism's set a signal handler, which no other may do.
+        with _every_second(show_progress):
+            self._runner(partial(_pipeline, name, tasks, folder), len(tasks))
         for _ in range(_SECONDS_FOR_FILES_TO_SHOW):
             show_progress()
             if failures := _failures(folder):
