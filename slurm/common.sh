@@ -31,7 +31,8 @@ place_ranks() {
     visible=${CUDA_VISIBLE_DEVICES:-}
     commas=${visible//[^,]/}
     tasks=${SLURM_GPUS_ON_NODE:-$((${#commas} + 1))} # Slurm before 21.08 does not set the first
-    cpus=$((SLURM_CPUS_ON_NODE / tasks > 0 ? SLURM_CPUS_ON_NODE / tasks : 1))
+    cpus=$((SLURM_CPUS_ON_NODE / tasks))
+    ((cpus)) || fail "a node has $tasks GPUs but $SLURM_CPUS_ON_NODE CPUs. With -c, give --ntasks-per-node=$tasks too."
 
     # The ranks meet at the first node's address: its name in Slurm need not be one that resolves.
     if [[ -z ${MASTER_ADDR:-} ]]; then
@@ -43,6 +44,8 @@ place_ranks() {
     # srun would take these as new requests, at odds with a --gres flag. Without them every task sees all its node's GPUs,
     # which NCCL needs. The ranks' places must come from Slurm, and not from the shell that submitted the job.
     unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK RANK WORLD_SIZE
+    # A job that is submitted from an interactive one inherits these, and srun fails on them. It needs none of its own.
+    unset "${!SLURM_MEM_PER_@}" "${!SLURM_CPU_BIND@}" SLURM_NTASKS_PER_GPU
 }
 
 # usage: requeue_or_exit SRUN_STATUS OUT
@@ -84,9 +87,10 @@ train() {
     # Slurm signals the tasks itself. This shell only has to outlive them, and to pass on a USR1 that was sent to it.
     trap : TERM
     trap 'kill -USR1 $! 2>/dev/null || true' USR1
-    srun --export=ALL --kill-on-bad-exit=1 --nodes="$SLURM_JOB_NUM_NODES" --ntasks=$((SLURM_JOB_NUM_NODES * tasks)) \
-        --ntasks-per-node="$tasks" --cpus-per-task="$cpus" ${srun_flags[@]+"${srun_flags[@]}"} \
-        ${container[@]+"${container[@]}"} "$bertforge" "$@" &
+    # Rank 0 ends last, as it scores and uploads alone. Without --wait=0, a site's WaitTime would kill it.
+    srun --export=ALL --kill-on-bad-exit=1 --wait=0 --nodes="$SLURM_JOB_NUM_NODES" \
+        --ntasks=$((SLURM_JOB_NUM_NODES * tasks)) --ntasks-per-node="$tasks" --cpus-per-task="$cpus" \
+        ${srun_flags[@]+"${srun_flags[@]}"} ${container[@]+"${container[@]}"} "$bertforge" "$@" &
     until wait $! && status=0 || status=$?; ! kill -0 $! 2>/dev/null; do :; done # a trap ends `wait` early
 
     rm "$BERTFORGE_ERROR_MARK" 2>/dev/null && exit 1 # a rank has said what is wrong, and a retry would not mend it

@@ -4,7 +4,9 @@
 #   sbatch [sbatch flags] slurm/pretrain_large.sh [key=value ...]
 #   sbatch --nodes=8 --account=lab slurm/pretrain_large.sh data=/scratch/shards out=/scratch/large
 #
-# Flags override the lines below, and the keys are those of `bertforge pretrain`. See docs/guides/cluster.md.
+# A flag overrides the line below that has its name. For --gres, -c or another --mem-per flag, which Slurm refuses
+# beside these lines, write slurm/submit.sh in place of sbatch. The keys are those of `bertforge pretrain`.
+# See docs/guides/cluster.md.
 #
 #SBATCH --job-name=bertforge
 #SBATCH --nodes=2

@@ -26,6 +26,8 @@ from bertforge.preprocessing.settings import DaskSettings
 log = logging.getLogger(__name__)
 
 NO_PAGES = "127.0.0.1:0"  # Dask always opens this port, but is given no routes to serve on it
+# srun would take these as requests for its own tasks. They may even be those of the job that submitted this one.
+_NOT_FOR_SRUN = ("SLURM_NTASKS_PER_", "SLURM_MEM_PER_", "SLURM_CPU_BIND", "SLURM_TRES_PER_TASK")
 
 
 def closed_config(credentials: Path) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def _start_workers(address: str, credentials: Path, workers: int, slurm: bool) -
     srun = ["srun", "--export=ALL", "--quiet", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--distribution=cyclic"]
     srun += [f"--nodes={nodes}", f"--ntasks={workers}", "--cpus-per-task=1"]
     srun += shlex.split(os.environ.get("BERTFORGE_SRUN_FLAGS", ""))
-    environment = {name: value for name, value in os.environ.items() if name != "SLURM_NTASKS_PER_NODE"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_SRUN)}
     return [subprocess.Popen([*srun, *command], env=environment | WORKER_VARIABLES, stdin=subprocess.DEVNULL)]
 
 

@@ -17,7 +17,9 @@ def test_two_dask_workers_on_two_nodes_give_the_same_bytes_though_one_is_killed(
     (tmp_path / "text").write_bytes(gzip.compress(corpus.read_bytes() * 40, 1))
     job = ["input=text", f"tokenizer={vocab}", "dedup=false", "dupe_factor=2"]
     bertforge("preprocess", *job, "out=local", "workers=1", cwd=tmp_path)
-    number = cluster.start("--ntasks-per-node=1", REPOSITORY / "slurm/preprocess.sh", *job, "out=dask", cwd=tmp_path)
+    inherited = {"SLURM_MEM_PER_NODE": 1024, "SLURM_CPU_BIND": "quiet,mask_cpu:0x100"}  # from an interactive job
+    script = REPOSITORY / "slurm/preprocess.sh"
+    number = cluster.start("--ntasks-per-node=1", script, *job, "out=dask", cwd=tmp_path, **inherited)
 
     deadline = time.monotonic() + 120
     while len(busy := list(tmp_path.glob("dask/.partial/*/.tokens-*"))) < 2:
@@ -27,7 +29,7 @@ def test_two_dask_workers_on_two_nodes_give_the_same_bytes_though_one_is_killed(
     assert key.stat().st_mode & 0o777 == 0o600 and len(busy) == 2
     tasks = [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"][-1:] == [str(key)]]
     workers = {one.environ()["SLURMD_NODENAME"]: one for one in tasks if one.name() != "srun"}
-    assert sorted(workers) == ["node1", "node2"]
+    assert sorted(workers) == ["node1", "node2"] and "SLURM_CPU_BIND" not in workers["node1"].environ()
     workers["node2"].kill()
 
     state, log = cluster.outcome(number, tmp_path)

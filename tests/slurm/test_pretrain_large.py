@@ -1,6 +1,7 @@
 """The real script, on a real Slurm of two nodes with pretend GPUs."""
 
 import os
+import re
 import signal
 import sysconfig
 
@@ -56,10 +57,41 @@ def shell_script(path, body):
 def test_with_no_arguments_it_starts_eight_tasks_a_node_in_the_sites_container(model, nodes, cluster, home):
     container = shell_script(home / "container", 'echo "$SLURMD_NODENAME $SLURM_LOCALID $CUDA_VISIBLE_DEVICES $*"')
     script = SCRIPT.with_name(f"pretrain_{model}.sh")
-    state, log = cluster.submit(script, cwd=home, BERTFORGE_CONTAINER=f"{container} image")
+    job = cluster.start(script, cwd=home, BERTFORGE_CONTAINER=f"{container} image")
+    state, log = cluster.outcome(job, home)
+    assert resources(cluster, job) == f"cpu={32 * len(nodes)},mem={500 * len(nodes)}G,node={len(nodes)}"
     rest = f"0,1,2,3,4,5,6,7 image bertforge pretrain data=data/shards out=runs/{model} model={model} recipe=nvidia"
     assert state == "COMPLETED"
     assert sorted(log.splitlines()) == [f"node{node} {task} {rest}" for node in nodes for task in range(8)]
+
+
+def resources(cluster, job):
+    return re.search(r"TRES=(cpu=\d+,mem=\w+,node=\d+)", cluster.run("scontrol", "show", "job", job))[1]
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "expected", "tasks"),
+    [
+        ("pretrain_large", "--gres=gpu:a100:2 --ntasks-per-node=2 -c 3 --mem-per-cpu=1G", "cpu=12,mem=12G,node=2", 4),
+        ("pretrain_base", "--gpus-per-node=a100:2 --cpus-per-gpu=3 --mem-per-gpu=2G", "cpu=6,mem=4G,node=1", 2),
+        ("finetune", "--gres gpu:a100:1 --cpus-per-task=3 --mem 5G", "cpu=3,mem=5G,node=1", 1),
+    ],
+)
+def test_submit_takes_the_flags_that_sbatch_refuses_beside_a_scripts_own(script, flags, expected, tasks, cluster, home):
+    shown = shell_script(home / "shown", 'echo "$SLURM_CPUS_PER_TASK ${*: -1}"')
+    command = [SCRIPT.with_name("submit.sh"), "--parsable", *flags.split(), SCRIPT.with_name(f"{script}.sh")]
+    job = cluster.run(*command, "out=a $b", cwd=home, BERTFORGE=shown).strip()
+    assert cluster.outcome(job, home) == ("COMPLETED", "3 out=a $b\n" * tasks)
+    assert resources(cluster, job) == expected
+
+
+def test_a_job_from_an_interactive_one_starts_and_its_first_task_may_end_long_after_the_others(cluster, home):
+    # The cluster's WaitTime is one second.
+    last = shell_script(home / "last", '((SLURM_PROCID)) || { sleep 3; echo "ended, bound to [$SLURM_CPU_BIND]"; }')
+    interactive = ["salloc", "--quiet", "--gpus=1", "--ntasks-per-gpu=1", "--mem-per-cpu=1G"]
+    submit = ["sbatch", "--parsable", "--gpus-per-node=1", "--mem=2G", SCRIPT]
+    job = cluster.run(*interactive, *submit, cwd=home, BERTFORGE=last, SLURM_CPU_BIND="quiet,mask_cpu:0x100").strip()
+    assert cluster.outcome(job, home) == ("COMPLETED", "ended, bound to []\n")
 
 
 def test_the_first_releases_scripts_can_still_choose_the_model_and_the_command(cluster, home):

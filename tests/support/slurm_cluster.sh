@@ -8,7 +8,7 @@ ip link set lo up
 ip address add 127.0.0.2/8 dev lo # the resolver ignores IPv4 while 127.0.0.1 is the only address
 mkdir state spool gpus
 for index in {0..7}; do mknod "gpus/$index" c 1 3; done
-echo "Name=gpu File=$home/gpus/[0-7]" >gres.conf
+echo "Name=gpu Type=a100 File=$home/gpus/[0-7]" >gres.conf
 (umask 077 && head -c 64 /dev/urandom >munge.key)
 
 export SLURM_CONF=$home/slurm.conf
@@ -28,7 +28,8 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 GresTypes=gpu
-NodeName=DEFAULT CPUs=64 RealMemory=512000 Gres=gpu:8
+WaitTime=1
+NodeName=DEFAULT CPUs=64 RealMemory=512000 Gres=gpu:a100:8
 NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001
 NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7002
 PartitionName=gpu Nodes=node[1-2] Default=YES State=UP
