@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -229,6 +230,16 @@ def infinite_gradient(ranks, arguments, out):
             outcomes[f"{stage}/{dtype}"] = steps
     if ranks.is_rank_zero:
         Path(out).write_text(json.dumps(outcomes))
+
+
+def timeouts(ranks, arguments, out):
+    """Of every group that the engines have made. Gloo's own default is the same as ours, so this takes another."""
+    ranks.timeout = timedelta(seconds=777)
+    for stage in (1, 2, 3):
+        _engine(plan_of(arguments), ranks, stage, torch.float32)
+    groups = set(torch.distributed.distributed_c10d._world.pg_map) - {torch.distributed.group.WORLD}
+    seconds = [group._get_backend(ranks.device).options._timeout.total_seconds() for group in groups]
+    Path(f"{out}-{ranks.rank}").write_text(json.dumps(seconds))
 
 
 def on_ranks(count, function, *arguments, **variables):

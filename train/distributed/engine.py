@@ -130,6 +130,9 @@ class Engine:
             deepspeed.utils.set_z3_leaf_modules(model, [Layer])
         config = _deepspeed_config(model, stage, dtype, clip_norm)
         with contextlib.redirect_stdout(io.StringIO()):
+            # DeepSpeed works on a clone of the ranks' group, on which NCCL would give up after its own ten minutes.
+            deepspeed.init_distributed()
+            deepspeed.utils.groups._get_data_parallel_group().set_timeout(ranks.timeout)
             self._zero = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
         self._scaler = self._zero.optimizer.loss_scaler if self.scales_loss else None
         if self._scaler:

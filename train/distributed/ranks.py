@@ -35,6 +35,7 @@ class Ranks:
     store: Any = None  # where the ranks met
     progress: int = 0  # counted alike on every rank, so that the watchdog can see which one lags
     host: str = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    timeout: timedelta = _TIMEOUT  # of a collective
 
     @property
     def is_rank_zero(self) -> bool:

@@ -185,3 +185,8 @@ def test_a_layers_gradient_is_on_its_way_before_the_last_backward_pass_reaches_t
         micro_batches, events = json.loads((tmp_path / f"events-{rank}").read_text())
         earlier = ["layer 1", "layer 0"] * (micro_batches - 1)
         assert earlier and events == [*earlier, "layer 1", "reduce", "layer 0", "reduce", "reduce", "reduce"]
+
+
+def test_deepspeeds_own_group_has_the_ranks_timeout(job, tmp_path):
+    ranks.on_ranks(2, ranks.timeouts, [*job, "out=unused"], tmp_path / "seconds")
+    assert [json.loads((tmp_path / f"seconds-{rank}").read_text()) for rank in (0, 1)] == [[777], [777]]
