@@ -12,6 +12,7 @@ from bertforge.files.errors import UserError
 from bertforge.files.text import read_json
 from bertforge.train.checkpoint.checkpoints import list_checkpoints, set_aside_later
 from bertforge.train.monitor.metrics import JsonLines
+from bertforge.train.monitor.wandb_run import with_variables
 from bertforge.train.plan import Plan
 from bertforge.train.tuning.record import Tuning, read_tunings, write_tunings
 
@@ -49,9 +50,11 @@ class RunFolder:
     def start(self, plan: Plan, step: int, tunings: list[Tuning]) -> str:
         """Readies the folder to go on after `step`, and returns the run's id."""
         set_aside_later(self.checkpoints, step)
-        run_id = (self._stored_job() or {}).get("id") or secrets.token_hex(4)
+        # With W&B's variables, so that `sync` sends the run to the same place from any shell.
+        settings = dataclasses.replace(plan.settings, wandb=with_variables(plan.settings.wandb))
+        run_id = settings.wandb.id or (self._stored_job() or {}).get("id") or secrets.token_hex(4)
         outputs.write_json(self._record, {"id": run_id, "job": plan.identity()})
-        config = yaml.safe_dump(dataclasses.asdict(plan.settings), sort_keys=False)
+        config = yaml.safe_dump(dataclasses.asdict(settings), sort_keys=False)
         outputs.write_text(self.path / "config.yaml", config)
         # Tunings for other conditions stay, as a requeued job may come back to an earlier kind of card.
         stored = self.read_tunings()
@@ -66,6 +69,13 @@ class RunFolder:
             remedy = "Name the out of `pretrain` or `finetune`, or one task's or seed's folder in it."
             raise UserError(f"{self.path} is not a run: it has no run.json. {remedy}")
         return read_json(self._record)["id"], yaml.safe_load((self.path / "config.yaml").read_bytes())
+
+    def change_id(self, run_id: str) -> None:
+        outputs.write_json(self._record, read_json(self._record) | {"id": run_id})
+
+    def steps_before_phase_2(self) -> int | None:
+        job = read_json(self._record).get("job", {})
+        return job["steps"] if "phase2.steps" in job else None
 
     def read_tunings(self) -> list[Tuning]:
         return read_tunings(self._tuning)

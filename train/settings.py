@@ -60,7 +60,7 @@ class CheckpointSettings:
     every: int = key(REQUIRED, "steps between checkpoints; 0 saves only at the end of a phase", least=0)
     minutes: float = key(30.0, "also save after this many minutes without a save; 0 does not", least=0)
     keep: int = key(3, "latest checkpoints to keep, besides each phase's last and the best", least=1)
-    best: bool = key(True, "save and keep the step with the best validation")
+    best: bool = key(True, "save and keep the step with the current phase's best validation")
 
 
 @dataclass
@@ -81,8 +81,9 @@ class WandbSettings:
         "auto", "auto follows WANDB_MODE, else is online", choices=("auto", "online", "offline", "disabled")
     )
     project: str | None = key(None, "null is WANDB_PROJECT, else bertforge")
-    entity: str | None = key(None, "the W&B team or user")
-    name: str | None = key(None, "the run's name; null is the name of out")
+    entity: str | None = key(None, "the W&B team or user; null is WANDB_ENTITY, else your default")
+    name: str | None = key(None, "the run's name; null is WANDB_NAME, else the name of out")
+    id: str | None = key(None, "the run's id from now on; null is WANDB_RUN_ID, else the one in run.json")
 
 
 @dataclass

@@ -3,6 +3,7 @@
 All calls to W&B happen in a thread of their own, so that neither an error nor a hang there can reach training.
 """
 
+import dataclasses
 import logging
 import os
 import queue
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # For the last uploads. A run that is cut short has less than Slurm's usual 30 s between TERM and KILL.
 _PATIENCE_SECONDS, _HURRIED_SECONDS = 120, 20
+_VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY", "name": "WANDB_NAME", "id": "WANDB_RUN_ID"}
 
 
 def wandb_mode(settings: WandbSettings) -> str:
@@ -29,25 +31,37 @@ def wandb_mode(settings: WandbSettings) -> str:
     return {"dryrun": "offline", "run": "online"}.get(mode, mode)
 
 
-def has_credentials() -> bool:
-    """Looked up here because W&B's own login prompts for a key, or raises where there is no terminal."""
-    import wandb
-    from requests.utils import get_netrc_auth
-
-    settings = wandb.Settings()
-    settings.update_from_system_settings()
-    settings.update_from_env_vars(dict(os.environ))
-    return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))
+def with_variables(settings: WandbSettings) -> WandbSettings:
+    """W&B's own variables fill in the keys that have no value."""
+    filled: dict[str, Any] = {}
+    for name, variable in _VARIABLES.items():
+        filled[name] = getattr(settings, name) or os.environ.get(variable) or None
+    return dataclasses.replace(settings, **filled)
 
 
-def start_run(settings: WandbSettings, out: Path, run_id: str, config: Row, online: bool, patient: bool = False) -> Any:
+def import_wandb() -> Any:
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
+    return wandb
+
+
+def has_credentials() -> bool:
+    """Looked up here because W&B's own login prompts for a key, or raises where there is no terminal."""
+    settings = import_wandb().Settings()
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
+
+
+def start_run(settings: WandbSettings, out: Path, run_id: str, config: Row, online: bool, patient: bool = False) -> Any:
+    wandb, settings = import_wandb(), with_variables(settings)
     private = {"console": "off", "save_code": False, "disable_code": True, "disable_git": True, "x_disable_meta": True}
     limits = {} if patient else {"init_timeout": 60, "finish_timeout": _PATIENCE_SECONDS}
     run = wandb.init(
-        project=settings.project or os.environ.get("WANDB_PROJECT", "bertforge"),
+        project=settings.project or "bertforge",
         entity=settings.entity,
         name=settings.name or out.resolve().name,
         id=run_id,
