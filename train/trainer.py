@@ -111,6 +111,8 @@ class Trainer:
         state, ranks, settings, objective = self.state, self._ranks, self._plan.settings, phase.objective
         if state.data != objective.fingerprint:  # a new phase, or a branch on other shards, starts at the first row
             state.data, state.place, state.health = objective.fingerprint, 0, Health()
+        if (state.best_step or 0) <= phase.steps_before:  # a loss on rows of another length is no measure for these
+            state.best_loss = None
         choice = self.choices[phase]
         self._engine.use(choice.kernels)
         speed = SpeedMeter(self._plan.config, ranks.size * self._peak_tflops * 1e12)

@@ -22,7 +22,8 @@ def run(settings: ReportSettings) -> None:
         folder.read_record()
         label = name if names.count(name) == 1 else str(folder.path)
         colour = COLOURS[index % len(COLOURS)]
-        runs.append(Run(label, colour, folder.metrics.read(), folder.events.read(), folder.is_finished))
+        rows, events = folder.metrics.read(), folder.events.read()
+        runs.append(Run(label, colour, rows, events, folder.is_finished, folder.steps_before_phase_2()))
     out = Path(settings.out).expanduser() if settings.out else folders[0].path
     out = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
     if out.exists() and not out.read_bytes().startswith(_OPENING.encode()):

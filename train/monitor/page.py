@@ -42,10 +42,11 @@ class Run:
     rows: list[Row]
     events: list[Row]
     is_finished: bool
+    steps_before_phase_2: int | None
 
     @property
     def findings(self) -> list[Finding]:
-        return judge(self.rows)
+        return judge(self.rows, self.steps_before_phase_2)
 
     @property
     def status(self) -> str:

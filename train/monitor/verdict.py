@@ -51,7 +51,7 @@ def _fine_tuning(rows: list[Row]) -> Finding:
     return Finding("bad", f"Not learning: {course}. Check optimizer.lr and the labels.")
 
 
-def judge(rows: list[Row]) -> list[Finding]:
+def judge(rows: list[Row], steps_before_phase_2: int | None = None) -> list[Finding]:
     """The first finding is on learning."""
     steps = [row for row in rows if "loss" in row]
     if steps and steps[-1]["loss"] is None:
@@ -65,6 +65,8 @@ def judge(rows: list[Row]) -> list[Finding]:
     unigram = steps[-1].get("unigram_loss")
     findings = [_fine_tuning(rows) if unigram is None else _pretraining(rows, unigram)]
     if validation := series(rows, "val_mlm_loss"):
+        if steps_before_phase_2:  # each phase validates on rows of its own length
+            validation = [point for point in validation if point[0] > steps_before_phase_2] or validation
         step, best = min(validation, key=lambda point: point[1])
         if validation[-1][1] > best + _OVERFITTED:
             findings.append(Finding("warning", f"The validation loss was lower at step {step:,}: {best:.2f}."))

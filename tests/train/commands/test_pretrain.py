@@ -103,6 +103,16 @@ def test_each_phase_has_its_own_schedule_and_steps_keep_counting(finished):
     assert [row["step"] for row in read_metrics(finished[0], "val_mlm_loss")] == [6, 10]
 
 
+def test_the_best_checkpoint_starts_afresh_in_phase_2(two_phases, tmp_path):
+    rates = ["optimizer=adamw", "optimizer.lr=3e-3", "phase2.lr=3", "health.loss_margin=1e9"]
+    job = [*two_phases, *rates, "validation.every=1", "checkpoint.keep=1", "wandb.mode=disabled"]
+    bertforge("pretrain", *job, f"out={tmp_path}")
+    losses = {row["step"]: row["val_mlm_loss"] for row in read_metrics(tmp_path, "val_mlm_loss")}
+    best = min(range(7, 11), key=losses.get)
+    assert min(losses, key=losses.get) <= 6, "phase 2's learning rate must do harm"
+    assert (tmp_path / "checkpoints/best").resolve(strict=True).name == f"step-{best:08}"
+
+
 def test_with_no_key_wandb_logs_offline_says_so_and_gets_no_console(finished):
     run, result = finished
     assert "W&B logs offline (there is no API key)" in result.stderr

@@ -32,6 +32,11 @@ def test_the_verdict_names_what_is_wrong(rows, level, text):
     assert judge(rows)[-1].level == level and text in judge(rows)[-1].text
 
 
+def test_validation_losses_are_compared_within_a_phase():
+    rows = [*rows_of([9, 4, 4, 4]), *({"step": n, "val_mlm_loss": x} for n, x in ((2, 3.0), (3, 4.0), (4, 3.9)))]
+    assert "lower at step 2" in judge(rows)[-1].text and len(judge(rows, steps_before_phase_2=2)) == 1
+
+
 def test_the_page_overlays_runs_stands_alone_and_keeps_names_as_text(tmp_path):
     events = [{"event": "start", "step": step, "seconds": 3, "lost_steps": step} for step in (0, 2)]
     for name, rows in (("<b>a&b", rows_of([9, 7, 5, 4], data_wait=0.25)), ("other", rows_of([9, 8])), ("empty", [])):
