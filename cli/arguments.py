@@ -38,7 +38,6 @@ def parse_arguments(words: list[str], positional: str | None = None) -> Argument
         elif name in ("--config-dir", "-cd"):
             arguments.config_dir = value or next(remaining, "")
         elif positional and word[:1] != "-" and (not equals or os.path.exists(word)):
-            arguments.overrides[positional] = word
             arguments.words.append(word)
         elif word.startswith("-") or not equals:
             example = f"{name.lstrip('-').replace('-', '_')}={value or 'VALUE'}" if word[:1] == "-" else "key=value"
@@ -49,4 +48,8 @@ def parse_arguments(words: list[str], positional: str | None = None) -> Argument
             arguments.offline = value.lower() == "true"
         else:
             arguments.overrides[name.lstrip("+")] = value
+    if positional and arguments.words:
+        if positional in arguments.overrides:
+            raise UserError(f'{positional}= is given, and so is the plain word "{arguments.words[0]}". Use one way.')
+        arguments.overrides[positional] = arguments.words[-1]
     return arguments

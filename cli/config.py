@@ -44,6 +44,14 @@ def _as_typed(field: dataclasses.Field, value: str) -> Any:
         return [item.strip() for item in value[1:-1].split(",")]
 
 
+def _from_words(command: str, key: str, field: dataclasses.Field, words: list[str]) -> str | list[str]:
+    if field.type == list[str]:
+        return words
+    if len(words) > 1:
+        raise UserError(f"{command} takes one {key}, but {len(words)} are named. Run it once for each.")
+    return words[0]
+
+
 def _compose(name: str, overrides: list[str], config_dir: str | None) -> DictConfig:
     ConfigStore.instance().store(f"schema_{name}", COMMANDS[name].settings)
     if config_dir:
@@ -102,8 +110,8 @@ def compose_settings(name: str, arguments: Arguments) -> Any:
         elif key not in fields:
             hint = suggestion(key, [*fields, *command.groups])
             raise UserError(f"{name} has no key {key}.{hint} `bertforge {name} --help` lists the keys.")
-        elif key == command.positional and fields[key].type == list[str] and arguments.words:
-            texts[key] = arguments.words
+        elif key == command.positional and arguments.words:
+            texts[key] = _from_words(name, key, fields[key], arguments.words)
         elif fields[key].type in _TEXT_TYPES:
             texts[key] = _as_typed(fields[key], value)
         else:

@@ -1,0 +1,97 @@
+"""Keys that the user gave, and that other keys or the shards leave without effect.
+
+They get a warning and not an error, because the command still makes sense, and a stored run must resume with the line
+that started it. Only the command line is looked at: a recipe holds keys for cases that may not arise.
+"""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from bertforge.preprocessing.settings import CorpusSettings, VocabSettings
+from bertforge.train.settings import FinetuneSettings, PretrainSettings, TrainSettings
+
+# The keys that have no effect, then why, then the remedy.
+Unused = tuple[list[str], str, str]
+_LEAVE_OUT = "Leave it out."
+
+
+def _in_training(settings: TrainSettings) -> Iterator[Unused]:
+    if settings.optimizer.name != "muon":
+        yield ["optimizer.muon_scale"], f"the optimizer is {settings.optimizer.name}", "Set optimizer=muon."
+    if settings.kernels != "auto":
+        yield ["kernel_fallback"], f"kernels={settings.kernels} never falls back", "Set kernels=auto."
+
+
+def _in_finetuning(settings: FinetuneSettings) -> Iterator[Unused]:
+    yield ["health.loss_margin", "health.patience"], "fine-tuning has no masked-LM loss to watch", _LEAVE_OUT
+    if settings.steps and settings.epochs:
+        yield ["epochs"], "steps sets the length", "Give one of the two."
+    if settings.select == "best" and not settings.checkpoint.best:
+        yield ["checkpoint.best"], "select=best needs that checkpoint", _LEAVE_OUT
+    if settings.freeze and settings.optimizer.name == "muon":
+        yield ["optimizer.muon_scale"], "Muon is for the layers, which are frozen", _LEAVE_OUT
+
+
+def _in_pretraining(settings: PretrainSettings, lengths: int) -> Iterator[Unused]:
+    second, short = settings.phase2, settings.short_rows
+    if settings.steps and settings.epochs:
+        yield ["epochs"], "steps sets the length", "Give one of the two."
+    if second.steps is not None and second.epochs is not None:
+        yield ["phase2.epochs"], "phase2.steps sets the length", "Give one of the two."
+    rest_of_phase_2 = ["phase2.batch_size", "phase2.lr", "phase2.lr_share", "phase2.warmup"]
+    if _phase_2_length(settings) is None:
+        yield rest_of_phase_2, "phase 2 is skipped", _LEAVE_OUT
+    elif lengths == 1:
+        cause = f"data={settings.data} holds one length, so there is no phase 2"
+        yield ["phase2.steps", "phase2.epochs", *rest_of_phase_2], cause, "Name a folder with two lengths."
+    elif second.lr is not None:
+        yield ["phase2.lr_share"], "phase2.lr sets the learning rate", "Give one of the two."
+    if not short.first:
+        yield ["short_rows.hold", "short_rows.until"], "no rows are cut", "Set short_rows.first."
+    elif short.hold > short.until:
+        yield ["short_rows.hold"], f"rows are whole from short_rows.until={short.until} on", "Raise that."
+    if not settings.fresh_masks and (settings.masking or settings.mask_rate):
+        yield ["fresh_masks"], "masking and mask_rate draw fresh masks", "Set them to null."
+    if settings.init and settings.model.neighbour_start:
+        yield ["model.neighbour_start"], "the weights come from init", _LEAVE_OUT
+
+
+def _on_runners(settings: CorpusSettings) -> Iterator[Unused]:
+    if isinstance(settings, VocabSettings) and settings.words:
+        names = ["runner", "runner_options", "workers", "scratch", "dask.address", "dask.slurm"]
+        yield names, "with words, no corpus is read", _LEAVE_OUT
+    elif settings.dask.address and settings.dask.slurm:
+        yield ["dask.slurm"], "the workers are those of dask.address", "Give one of the two."
+
+
+def _phase_2_length(settings: PretrainSettings) -> str | None:
+    steps, epochs = settings.phase2.steps, settings.phase2.epochs
+    if steps is not None:
+        return f"{steps:,} steps" if steps else None
+    return f"{epochs:g} epochs" if epochs else None
+
+
+def warnings_for(settings: Any, given: Collection[str]) -> Iterator[str]:
+    """`given` are the keys on the command line."""
+    unused: list[Unused] = []
+    if isinstance(settings, CorpusSettings):
+        unused += _on_runners(settings)
+    if isinstance(settings, TrainSettings):
+        unused += _in_training(settings)
+    if isinstance(settings, FinetuneSettings):
+        unused += _in_finetuning(settings)
+    if isinstance(settings, PretrainSettings):
+        from bertforge.preprocessing.shards.format import finished_folders  # it imports Arrow
+
+        lengths = len(finished_folders(Path(settings.data).expanduser()))
+        unused += _in_pretraining(settings, lengths)
+        shortened = next((name for name in ("steps", "epochs") if name in given), None)
+        is_chosen = "phase2.steps" in given or "phase2.epochs" in given
+        if lengths == 2 and shortened and not is_chosen and (length := _phase_2_length(settings)):
+            yield (
+                f"{shortened} is the length of phase 1 only. Phase 2 follows on the longer rows, with the recipe's "
+                f"{length}. Set phase2.steps to change that; 0 skips it."
+            )
+    for names, cause, remedy in unused:
+        yield from (f"{name} has no effect: {cause}. {remedy}" for name in names if name in given)
