@@ -51,11 +51,14 @@ class VocabSettings(CorpusSettings):
     size: int = key(30522, "tokens in the vocabulary, special tokens included", least=32, most=1 << 21)
     kind: str = key("wordpiece", "the algorithm", choices=TOKENIZER_KINDS)
     lowercase: bool = key(True, "lower-case the text")
-    strip_accents: bool | None = key(None, "turn é into e; null does so if lowercase does")
+    strip_accents: bool | None = key(None, "turn é into e; null does so if lowercase does, unless segmenting")
     sample_mb: int = key(1000, "train on about this much text, drawn from the whole corpus", least=1)
     extend: str | None = key(None, "instead of training, add words to this WordPiece tokenizer: a folder or Hub name")
     new_words: int = key(1000, "with extend, how many of the corpus's words to add", least=1)
     words: str | None = key(None, "with extend and instead of a corpus, a file of the words to add")
+    segment: bool | None = key(
+        None, "cut text without spaces, such as Thai, into short runs; null if the corpus has it"
+    )
 
 
 @dataclass

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from bertforge.files import keys, outputs
+from bertforge.files.checksums import checked_source
 from bertforge.files.errors import UserError
-from bertforge.files.hub import ModelSource
 from bertforge.files.locks import exclusive
 from bertforge.preprocessing.corpus import splits
 from bertforge.preprocessing.corpus.report import CorpusReport, check_usable
@@ -184,6 +184,6 @@ def run(settings: PreprocessSettings) -> None:
     outputs.visible_entries(out)
     runners.check_runner(settings)
     corpus = find_corpus(settings)
-    tokenizer = load_tokenizer(ModelSource(settings.tokenizer, "tokenizer"))
+    tokenizer = load_tokenizer(checked_source(settings.tokenizer, "tokenizer"))
     with exclusive(out):
         _build(corpus, settings, tokenizer, out)

@@ -2,30 +2,62 @@
 
 import logging
 import tempfile
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from bertforge.files import outputs
+from bertforge.files.checksums import checked_source
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.text import read_lines
 from bertforge.preprocessing.corpus.counts import ReadCounts
 from bertforge.preprocessing.corpus.report import passed_over
-from bertforge.preprocessing.corpus.sources import find_corpus
+from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkPlanner
 from bertforge.preprocessing.execution import runners
 from bertforge.preprocessing.settings import VocabSettings
 from bertforge.preprocessing.stages import word_counts
 from bertforge.preprocessing.stages.pipeline import Stages
+from bertforge.preprocessing.stages.word_counts import Characters
 from bertforge.preprocessing.tokenizer import vocabulary
-from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS, Tokenizer, assemble, wordpiece
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
+from bertforge.preprocessing.tokenizer.unspaced import LONGEST_WORD
 
 log = logging.getLogger(__name__)
 
+_UNSPACED_SHARE = 0.01  # of the characters, from which on a vocabulary segments
 
-def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> dict[str, int]:
-    """`tokenizer` gives the normalization. Each source counts by its weight, whatever its size."""
+
+@dataclass(frozen=True)
+class _Sample:
+    corpus: Corpus
+    words: dict[str, int]
+    read_counts: ReadCounts
+    characters: Characters
+    unspaced_share: float  # of the characters, with the sources' weights
+
+    def report(self, remedy: str) -> None:
+        """Tells what was read and left out. `remedy` is for words that are too long."""
+        log.info("\n".join([*passed_over(self.corpus), *self.read_counts.lines()]))
+        for fault in self.read_counts.faults:
+            log.warning("skipped: %s", fault)
+        if overlong := self.characters.overlong:
+            share = overlong / self.characters.total
+            log.log(
+                logging.WARNING if share >= _UNSPACED_SHARE else logging.INFO,
+                f"left out: {self.characters.overlong_words:,} words of over {LONGEST_WORD} characters, "
+                f"which are {share:.2%} of the text. {remedy}",
+            )
+        if not self.words:
+            raise self.corpus.no_text_error()
+
+
+def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> _Sample:
+    """`tokenizer` finds the words. Each source counts by its weight, whatever its size."""
     runners.check_runner(settings)
     corpus = find_corpus(settings)
     sizes = [corpus.text_size(source) for source in range(len(corpus.source_names))]
@@ -43,21 +75,33 @@ def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> dict[str, int
         work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares)
         with runners.open_runner(settings, Path(folder)) as runner:
             counted = Stages(runner, Path(folder)).run_waves("count", work, planner.waves, corpus.size)
-        read_counts = ReadCounts.sum(read_counts for _, _, read_counts in counted)
-        log.info("\n".join([*passed_over(corpus), *read_counts.lines()]))
-        for fault in read_counts.faults:
-            log.warning("skipped: %s", fault)
-        words = word_counts.commonest_words([(path, max(shares[source], 1)) for path, source, _ in counted])
-    if not words:
-        raise corpus.no_text_error()
-    return words
+        paths, sources, read_counts, characters = zip(*counted, strict=True)
+        weights = [max(shares[source], 1) for source in sources]
+        words = word_counts.commonest_words(list(zip(paths, weights, strict=True)))
+    unspaced, total = np.dot(weights, [(one.unspaced, one.total) for one in characters])
+    return _Sample(corpus, words, ReadCounts.sum(read_counts), sum(characters, Characters()), unspaced / max(total, 1))
+
+
+def _segmenting(settings: VocabSettings) -> VocabSettings:
+    """The vowel signs of Thai and its neighbours count as accents, so those are kept unless the user says otherwise."""
+    return replace(settings, segment=True, strip_accents=bool(settings.strip_accents))
 
 
 def _trained(settings: VocabSettings) -> Tokenizer:
     if settings.words:
         raise UserError("words= adds to a vocabulary. Name that with extend=.")
-    blank = assemble(wordpiece(list(SPECIAL_TOKENS.values())), settings.lowercase, settings.strip_accents)
-    words = _count_words(settings, Tokenizer(blank))
+    settings = _segmenting(settings) if settings.segment else settings
+    sample = _count_words(settings, vocabulary.untrained(settings))
+    if settings.segment is None and (share := sample.unspaced_share) >= _UNSPACED_SHARE:
+        settings = _segmenting(settings)
+        accents = "stripped, with its vowel signs" if settings.strip_accents else "kept"
+        log.info(
+            f"{share:.0%} of the text is written without spaces, so it is segmented, and accents are {accents}. "
+            "segment=false turns this off"
+        )
+        sample = _count_words(settings, vocabulary.untrained(settings))
+    sample.report("segment=true cuts them up and keeps them")
+    words = sample.words
     log.info(f"training {settings.kind} on {sum(words.values()):,} words, {len(words):,} of them distinct")
     tokenizer = vocabulary.train(words, settings)
     if len(tokenizer) < settings.size:
@@ -66,20 +110,20 @@ def _trained(settings: VocabSettings) -> Tokenizer:
 
 
 def _extended(settings: VocabSettings, name: str) -> Tokenizer:
-    base, usual = load_tokenizer(ModelSource(name, "extend")), VocabSettings()
+    base, usual = load_tokenizer(checked_source(name, "extend")), VocabSettings()
     if not base.is_wordpiece:
         raise UserError(f"extend={name} is not WordPiece, the only kind that can be extended. Train a new one.")
-    for setting in ("size", "kind", "lowercase", "strip_accents"):
+    for setting in ("size", "kind", "lowercase", "strip_accents", "segment"):
         if getattr(settings, setting) != getattr(usual, setting):
             raise UserError(f"{setting} comes from extend={name}. Leave it out; new_words sets how many are added.")
     if settings.words and (settings.input or settings.sources):
         raise UserError("both words= and a corpus are given. Give one: the words, or a corpus to find them in.")
     if settings.words:
-        words = [
-            word for line in read_lines(Path(settings.words).expanduser()) for word in word_counts.words_of(line, base)
-        ]
+        words = [word for line in read_lines(Path(settings.words).expanduser()) for word in base.words_of(line)]
     else:
-        words = vocabulary.worst_spelt(_count_words(settings, base), base, settings.new_words)
+        sample = _count_words(settings, base)
+        sample.report("A new vocabulary, with segment=true, would keep them")
+        words = vocabulary.worst_spelt(sample.words, base, settings.new_words)
     tokenizer = vocabulary.extend(base, words)
     log.info("added %d words, such as %s", len(tokenizer) - len(base), ", ".join(tokenizer.tokens[len(base) :][:10]))
     return tokenizer

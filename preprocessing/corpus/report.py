@@ -120,7 +120,7 @@ class CorpusReport:
         language, passes = next(iter(one["languages"]), "en"), one["repeats_per_pass"] * self.settings.dupe_factor
         if one["unknown_share"] > _WORRYING_UNKNOWN_SHARE:
             warnings.append(f"{one['unknown_share']:.1%} of the tokens are [UNK]. {remedy}")
-        if one["pieces_per_word"] > _WORRYING_TOKENS_A_WORD:
+        if one["pieces_per_word"] > _WORRYING_TOKENS_A_WORD and not self.tokenizer.segments:
             warnings.append(f"the vocabulary spells its words out, in {one['pieces_per_word']} tokens each. {remedy}")
         if language not in ("en", "zh") and self.tokenizer.normalization["strip_accents"]:
             warnings.append(

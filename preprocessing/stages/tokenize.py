@@ -63,11 +63,21 @@ def _marked(ids: np.ndarray, sentence_bounds: np.ndarray, block: list[_Text], to
     return ids.astype(marked_dtype(tokenizer)) << 1 | continues
 
 
+def _count_overlong(sentences: pa.Array, tokenizer: Tokenizer, result: Tokenized) -> None:
+    if words := tokenizer.overlong_words(sentences):
+        reason = f"words of over {tokenizer.longest_word} characters"
+        result.read_counts.dropped[f"{reason}, each of which becomes one [UNK]"] += len(words)
+        result.read_counts.dropped[f"characters in {reason}"] += sum(map(len, words))
+
+
 def _tokenize_block(
     block: list[_Text], tokenizer: Tokenizer, result: Tokenized, path: Path, sampled: float
 ) -> pa.Array:
-    ids, sentence_lengths = tokenizer.encode(pa.concat_arrays([text.sentences for text in block]))
+    sentences = pa.concat_arrays([text.sentences for text in block])
+    ids, sentence_lengths = tokenizer.encode_corpus(sentences)
     sentence_bounds = ragged.offsets_of(sentence_lengths)
+    with_unknown = np.unique(np.searchsorted(sentence_bounds, np.flatnonzero(ids == tokenizer.unk), side="right") - 1)
+    _count_overlong(sentences.take(with_unknown), tokenizer, result)
     first_sentences = ragged.offsets_of(np.concatenate([text.sentence_counts for text in block]))
     bounds = sentence_bounds[first_sentences]
     filled = np.flatnonzero(np.diff(bounds))

@@ -1,30 +1,39 @@
 """Counting the words of a sample of the corpus, as the tokenizer will see them."""
 
+import operator
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from tokenizers import pre_tokenizers
 
 from bertforge.files.outputs import new_file
 from bertforge.files.processes import process_name
 from bertforge.preprocessing.corpus.counts import ReadCounts
 from bertforge.preprocessing.corpus.work_items import WorkItem
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer, Words
+from bertforge.preprocessing.tokenizer.unspaced import LONGEST_WORD, SCRIPTS
 
 MOST_WORDS = 1_000_000  # distinct ones that a trainer is given: they set its memory
-_LONGEST_WORD = 100  # characters; WordPiece takes a longer one as unknown
 _BLOCK_CHARACTERS = 1 << 23
 _PARTITIONS = 16
 
 
-def words_of(text: str, tokenizer: Tokenizer) -> list[str]:
-    normalized = tokenizer.backend.normalizer.normalize_str(text)
-    return [word for word, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(normalized)]
+@dataclass
+class Characters:
+    """How many the sampled words have."""
+
+    total: int = 0
+    unspaced: int = 0  # in text that needs segmenting
+    overlong: int = 0  # in the words that are left out for their length
+    overlong_words: int = 0
+
+    def __add__(self, other: "Characters") -> "Characters":
+        return Characters(*map(operator.add, astuple(self), astuple(other)))
 
 
 def _count(paragraphs: list[str], tokenizer: Tokenizer, counts: Counter[str]) -> None:
@@ -34,13 +43,26 @@ def _count(paragraphs: list[str], tokenizer: Tokenizer, counts: Counter[str]) ->
     table = pa.table({"part": parts.values, "count": np.repeat(word_counts, np.diff(parts.offsets.to_numpy()))})
     summed = table.group_by("part", use_threads=False).aggregate([("count", "sum")])
     for part, count in zip(summed["part"].to_pylist(), summed["count_sum"].to_pylist(), strict=True):
-        for word in [part] if part.isascii() and part.isalnum() else words_of(part, tokenizer):
-            if len(word) <= _LONGEST_WORD:
-                counts[word] += count
+        is_plain = part.isascii() and part.isalnum() and len(part) <= LONGEST_WORD
+        for word in [part] if is_plain else tokenizer.words_of(part):
+            counts[word] += count
     paragraphs.clear()
 
 
-def count_words(item: WorkItem, tokenizer: Tokenizer, shares: Sequence[float]) -> tuple[Path, int, ReadCounts]:
+def _measure(words: pa.Array, counts: np.ndarray) -> tuple[np.ndarray, Characters]:
+    """Also returns which words are too long."""
+    lengths = pc.utf8_length(words).to_numpy()
+    is_overlong = lengths > LONGEST_WORD
+    in_script = pc.match_substring_regex(words, f"[{SCRIPTS}]").to_numpy(zero_copy_only=False)
+    is_ascii = pc.string_is_ascii(words).to_numpy(zero_copy_only=False)  # a long one is a hash or the like
+    sizes, is_unspaced = lengths * counts, in_script | (is_overlong & ~is_ascii)
+    sums = sizes.sum(), sizes[is_unspaced].sum(), sizes[is_overlong].sum(), counts[is_overlong].sum()
+    return is_overlong, Characters(*map(int, sums))
+
+
+def count_words(
+    item: WorkItem, tokenizer: Tokenizer, shares: Sequence[float]
+) -> tuple[Path, int, ReadCounts, Characters]:
     """Writes the counts in `shares[source]` of the documents, with a word always in the same record batch."""
     read_counts, counts, held, size = ReadCounts(), Counter[str](), [], 0
     for file, documents in read_counts.read(item):
@@ -56,11 +78,12 @@ def count_words(item: WorkItem, tokenizer: Tokenizer, shares: Sequence[float]) -
 
     words, path = pa.array(list(counts), pa.string()), item.scratch / f"words-{item.name}.arrow"
     batch = pa.record_batch({"word": words, "count": np.fromiter(counts.values(), np.int64)})
+    is_overlong, characters = _measure(words, batch["count"].to_numpy())
     partition_of = np.array([zlib.crc32(word.encode()) % _PARTITIONS for word in counts], np.int64)
     with new_file(path, process_name()) as temporary, pa.ipc.new_file(str(temporary), batch.schema) as writer:
         for partition in range(_PARTITIONS):
-            writer.write_batch(batch.filter(partition_of == partition))
-    return path, item.files[0].source, read_counts
+            writer.write_batch(batch.filter((partition_of == partition) & ~is_overlong))
+    return path, item.files[0].source, read_counts, characters
 
 
 def commonest_words(files: Sequence[tuple[Path, float]]) -> dict[str, int]:

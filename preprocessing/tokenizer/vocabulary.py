@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -17,8 +18,10 @@ from bertforge.preprocessing.tokenizer.encoding import (
     WORD_START,
     Tokenizer,
     assemble,
+    without_added_tokens,
     wordpiece,
 )
+from bertforge.preprocessing.tokenizer.unspaced import SCRIPTS
 
 _COVERAGE = 0.9995
 _MOST_WORDS_FED = 20_000_000
@@ -115,16 +118,29 @@ def _unigram(words: Mapping[str, int], size: int) -> models.Model:
     return models.Unigram(scored, trained.unk_id(), False)
 
 
+def _tokenizer(model: models.Model, settings: VocabSettings) -> Tokenizer:
+    return Tokenizer(assemble(model, settings.lowercase, settings.strip_accents, bool(settings.segment)))
+
+
+def untrained(settings: VocabSettings) -> Tokenizer:
+    """It finds the words to train on."""
+    return _tokenizer(wordpiece(list(SPECIAL_TOKENS.values())), settings)
+
+
 def train(words: Mapping[str, int], settings: VocabSettings) -> Tokenizer:
     """`words` are normalized, and in an order that does not vary."""
     model = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram}[settings.kind](words, settings.size)
-    return Tokenizer(assemble(model, settings.lowercase, settings.strip_accents))
+    return _tokenizer(model, settings)
+
+
+def _is_word(word: str) -> bool:
+    return word.isalnum() or re.fullmatch(f"[{SCRIPTS}]{{2,}}", word) is not None  # their vowel signs are no letters
 
 
 def worst_spelt(words: Mapping[str, int], base: Tokenizer, count: int) -> list[str]:
     """The words that would save the most tokens, or stop being unknown, as tokens of their own."""
-    candidates = [word for word, seen in words.items() if seen > 1 and word.isalnum() and not word.isdigit()]
-    ids, lengths = base.encode(candidates)
+    candidates = [word for word, seen in words.items() if seen > 1 and _is_word(word) and not word.isdigit()]
+    ids, lengths = base.encode_corpus(candidates)
     is_unknown = ids[lengths.cumsum() - 1] == base.unk
     saved = {word: words[word] * int(n) for word, n in zip(candidates, lengths - 1 + is_unknown, strict=True) if n}
     return sorted(saved, key=lambda word: (-saved[word], word))[:count]
@@ -135,6 +151,9 @@ def extend(base: Tokenizer, words: Sequence[str]) -> Tokenizer:
     known = set(base.tokens)
     if not (new := [word for word in dict.fromkeys(words) if word not in known]):
         raise UserError("the vocabulary already has a token for every one of these words. Use it as it is.")
-    backend = assemble(wordpiece([*base.tokens, *new]), lowercase=False)
-    backend.normalizer = base.backend.normalizer
-    return Tokenizer(backend)
+    model = wordpiece([*base.tokens, *new])
+    model.unk_token, model.max_input_chars_per_word = base.names["unk"], base.longest_word
+    backend = without_added_tokens(base.backend)
+    backend.model = model
+    backend.add_tokens(base.added_tokens)
+    return Tokenizer(backend, base.names, base.backend.encode_special_tokens)

@@ -57,7 +57,7 @@ def test_every_form_of_a_published_tokenizer_gives_the_ids_of_transformers(name,
 
 def test_special_tokens_in_a_corpus_are_text_also_in_a_worker(vocab):
     tokenizer = pickle.loads(pickle.dumps(load(vocab)))
-    assert tokenizer.decode(tokenizer.encode(["[SEP] [MASK]"])[0]) == "[ sep ] [ mask ]"
+    assert tokenizer.decode(tokenizer.encode_corpus(["[SEP] [MASK]"])[0]) == "[ sep ] [ mask ]"
 
 
 def test_a_vocabulary_without_a_mask_token_is_refused(tmp_path):
