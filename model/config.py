@@ -1,10 +1,14 @@
 """A BERT's sizes, and what lies on top of its encoder."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 
 from bertforge.kernels.selection.self_check import Workload
+
+if TYPE_CHECKING:  # the encoder itself needs no file readers
+    from bertforge.model.sentence_modules import SentenceModules
 
 CNN_WIDTHS, CNN_FILTERS = (3, 4, 5), 100
 
@@ -52,6 +56,8 @@ class BertConfig:
     norm_eps: float = 1e-12
     pad_id: int = 0
     head: Head = field(default_factory=Head)
+    classifier_dropout: float | None = None  # before a task's output layer; None is `dropout`
+    sentence_modules: "SentenceModules | None" = field(default=None, compare=False)  # written beside the model
 
     @property
     def padded_vocab_size(self) -> int:

@@ -63,7 +63,8 @@ class BertForTask(nn.Module):
             x = torch.cat([convolution(x, batch) for convolution in self.convolutions], 1)
         elif head.is_pooled:
             x = torch.tanh(self.pooler(x))
-        rate = {"cnn": _CNN_DROPOUT, "span": 0.0}.get(head.kind, self.config.dropout)
+        usual_rate = self.config.dropout if self.config.classifier_dropout is None else self.config.classifier_dropout
+        rate = {"cnn": _CNN_DROPOUT, "span": 0.0}.get(head.kind, usual_rate)
         return self.output(dropout(x, rate if self.training else 0.0))
 
 

@@ -1,7 +1,8 @@
 """Reading and writing the model files of a Hugging Face folder. Only safetensors: a pickle can run code."""
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,45 +14,20 @@ from torch import Tensor
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.outputs import write_json
+from bertforge.files.stored_settings import not_implemented, wrong_value
 from bertforge.files.text import read_json
 from bertforge.kernels.sets import Kernels
 from bertforge.model.config import BertConfig, Head
 from bertforge.model.heads import BertForTask
+from bertforge.model.hf_config import ARCHITECTURE, CLASSES, CONFIG_NAMES, OWN_KEY, check_config
 from bertforge.model.hf_names import HfTensor, current_name, hf_tensors
 from bertforge.model.layers import DRAWS_WEIGHTS, INITIAL_DEVIATION
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.model.tensor_files import InParts, write_tensors
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-_CONFIG_NAMES = {
-    "vocab_size": "vocab_size",
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "intermediate": "intermediate_size",
-    "max_positions": "max_position_embeddings",
-    "segments": "type_vocab_size",
-    "dropout": "hidden_dropout_prob",
-    "attention_dropout": "attention_probs_dropout_prob",
-    "norm_eps": "layer_norm_eps",
-    "pad_id": "pad_token_id",
-}
-_ARCHITECTURE = {
-    "model_type": "bert",
-    "hidden_act": "gelu",
-    "position_embedding_type": "absolute",
-    "is_decoder": False,
-    "tie_word_embeddings": True,
-}
-CLASSES = {
-    "pretraining": "BertForPreTraining",
-    "sequence": "BertForSequenceClassification",
-    "tokens": "BertForTokenClassification",
-    "span": "BertForQuestionAnswering",
-    "choice": "BertForMultipleChoice",
-    "cnn": "BertModel",  # which leaves the head out
-}
-_OWN_KEY = "bertforge"
+_BUFFERS = ("bert.embeddings.position_ids", "bert.embeddings.token_type_ids")
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 Model = BertForPretraining | BertForTask
 
 
@@ -60,10 +36,10 @@ def _read_head(stored: dict[str, Any], path: Path) -> Head:
     kind = next((kind for kind, name in CLASSES.items() if name in classes and kind != "cnn"), "pretraining")
     try:
         names = stored.get("id2label") or {str(at): f"LABEL_{at}" for at in range(stored.get("num_labels", 2))}
-        head = Head(**{"kind": kind, **stored.get(_OWN_KEY, {})})
+        head = Head(**{"kind": kind, **stored.get(OWN_KEY, {})})
         labels = tuple(str(names[str(at)]) for at in range(len(names)))
     except (KeyError, TypeError):
-        raise UserError(f"{path}: id2label or {_OWN_KEY} is damaged. Restore the file from its source.") from None
+        raise UserError(f"{path}: id2label or {OWN_KEY} is damaged. Restore the file from its source.") from None
     if stored.get("problem_type") == "multi_label_classification":
         return Head()  # no task here reads its outputs rightly
     has_labels = head.kind in ("sequence", "cnn", "tokens") and len(labels) > 1
@@ -77,30 +53,35 @@ def _describe_head(head: Head) -> dict[str, Any]:
     if head.kind == "sequence":
         described["problem_type"] = "regression" if head.is_regression else "single_label_classification"
     if head.outputs:
-        described[_OWN_KEY] = {name: value for name, value in dataclasses.asdict(head).items() if name != "labels"}
+        described[OWN_KEY] = {name: value for name, value in dataclasses.asdict(head).items() if name != "labels"}
     return described
 
 
 def read_config(source: ModelSource) -> BertConfig:
+    if adapter := source.find("adapter_config.json"):
+        raise UserError(
+            f"{adapter}: adapters are not implemented here. Merge it with peft's merge_and_unload, and save."
+        )
     path = source.find(CONFIG)
     if path is None:
         raise UserError(f"{source} has no {CONFIG}. Name a finished run, a checkpoint or a Hugging Face BERT.")
     stored = read_json(path)
-    for name, needed in _ARCHITECTURE.items():
-        if stored.get(name, needed) != needed:
-            raise UserError(f"{source} has {name}={stored[name]}, so it is not the paper's BERT ({needed}). Use one.")
-    values = {ours: stored[theirs] for ours, theirs in _CONFIG_NAMES.items() if stored.get(theirs) is not None}
-    for ours in ("vocab_size", "layers", "hidden", "heads", "intermediate"):
-        if not isinstance(values.get(ours), int):
-            raise UserError(f"{path}: {_CONFIG_NAMES[ours]} is missing or no number. Restore the file from its source.")
-    return BertConfig(**values, head=_read_head(stored, path))
+    check_config(path, stored)
+    values = {ours: stored[theirs] for ours, theirs in CONFIG_NAMES.items() if stored.get(theirs) is not None}
+    head = _read_head(stored, path)
+    if stored.get("problem_type") == "regression" and head.kind == "sequence" and head.labels:
+        raise not_implemented(path, f"with {len(head.labels)} outputs, problem_type", "regression")
+    return BertConfig(**values, head=head)
 
 
 def _weight_files(source: ModelSource) -> list[Path]:
     if path := source.find(WEIGHTS):
         return [path]
     if index := source.find(f"{WEIGHTS}.index.json"):
-        names = sorted(set(read_json(index).get("weight_map", {}).values()))
+        places = read_json(index).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+            raise wrong_value(index, "weight_map", places, "a table of files by tensor")
+        names = sorted(set(places.values()))
         return [source.find(name) or index.with_name(name) for name in names]
     raise UserError(
         f"{source} has no {WEIGHTS}. A pytorch_model.bin is a pickle, and is not opened here: "
@@ -116,8 +97,28 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path}: damaged or cut short ({error}). Copy or download it again.") from None
 
 
-def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
-    """The Hugging Face tensors that the source has. Those of the heads may be missing; the encoder's may not."""
+def _check_values(source: ModelSource, weights: Mapping[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        if weight.dtype not in _FLOATS:
+            raise UserError(f"{source}: {name} is {weight.dtype}. Use a copy of the model that is not quantized.")
+        if not all(map(torch.isfinite, weight.aminmax())):  # a NaN shows in both, and this makes no copy
+            raise UserError(
+                f"{source}: {name} has values that are not finite. Copy the model again, or if its training "
+                "diverged, use an earlier checkpoint."
+            )
+
+
+def _check_all_used(source: ModelSource, stored: Iterable[str], used: Container[str], layers: int) -> None:
+    """An encoder with more parts is another model. But a config may take only the first layers, as people do."""
+    for name in stored:
+        layer = re.match(r"bert\.encoder\.layer\.(\d+)\.", name)
+        is_needed = int(layer[1]) < layers if layer else name.startswith(("bert.embeddings.", "bert.encoder."))
+        if is_needed and name not in used and name not in _BUFFERS:
+            raise UserError(f"{source} has the tensor {name}, so it is not the paper's BERT. Use one.")
+
+
+def find_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
+    """The Hugging Face tensors that the source has, unread. A head's may be missing; the encoder's may not."""
     stored = {current_name(name): value for path in _weight_files(source) for name, value in read_tensors(path).items()}
     # A writer that drops tied duplicates may have kept either name.
     for name, twin in (
@@ -125,6 +126,7 @@ def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
         ("cls.predictions.bias", "cls.predictions.decoder.bias"),
     ):
         if twin in stored and not torch.equal(stored.setdefault(name, stored[twin]), stored[twin]):
+            _check_values(source, {name: stored[name], twin: stored[twin]})  # NaN equals nothing
             raise UserError(f"{source}: {twin} is not tied to {name}, so it is not the paper's BERT. Use one.")
     weights = {}
     for tensor in hf_tensors(config):
@@ -135,6 +137,14 @@ def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
             state = "is missing" if found is None else f"has shape {tuple(found.shape)}, not {tensor.shape}"
             raise UserError(f"{source}: {tensor.name} {state}. Check that {CONFIG} belongs to these weights.")
         weights[tensor.name] = found
+    _check_all_used(source, stored, weights, config.layers)
+    return weights
+
+
+def read_weights(source: ModelSource, config: BertConfig) -> dict[str, Tensor]:
+    """Those of `find_weights`, once every value is seen to be finite."""
+    weights = find_weights(source, config)
+    _check_values(source, weights)
     return weights
 
 
@@ -170,6 +180,8 @@ def build_model(
 
 def write_model(folder: Path, config: BertConfig, weights: Mapping[str, Tensor | InParts]) -> int:
     """Returns the CRC-32 of the weights' file."""
-    described = {**_describe_head(config.head), **_ARCHITECTURE, "initializer_range": INITIAL_DEVIATION}
-    write_json(folder / CONFIG, described | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_NAMES.items()})
+    described = {**_describe_head(config.head), **ARCHITECTURE, "initializer_range": INITIAL_DEVIATION}
+    write_json(folder / CONFIG, described | {theirs: getattr(config, ours) for ours, theirs in CONFIG_NAMES.items()})
+    if config.sentence_modules:
+        config.sentence_modules.write(folder)
     return write_tensors(folder / WEIGHTS, weights)

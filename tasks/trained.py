@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
+from bertforge.files.checksums import checked_source
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
-from bertforge.files.text import read_json
 from bertforge.kernels.selection.backend import select_kernels
 from bertforge.kernels.selection.devices import DTYPES, claim_device, device_type
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig, Head
 from bertforge.model.hf_names import hf_tensors
+from bertforge.model.sentence_modules import SentenceModules, read_sentence_modules
+from bertforge.preprocessing.tokenizer.config import read_tokenizer_config
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.tasks.settings import InferenceSettings
@@ -31,17 +34,25 @@ class TrainedModel:
 
     @classmethod
     def open(cls, name: str) -> Any:
-        source = ModelSource(name, "init")
-        trained = cls(source, huggingface.read_config(source), load_tokenizer(source))
+        source = checked_source(name, "init")
+        trained = cls(source, huggingface.read_config(source), load_tokenizer(source, of_model=True))
         if len(trained.tokenizer) > trained.config.vocab_size:
             raise UserError(f"{source}: its tokenizer has more tokens than its model. Restore it from its source.")
         return trained
 
     @cached_property
     def longest_trained(self) -> int:
-        path = self.source.find("tokenizer_config.json")
-        stated = read_json(path).get("model_max_length") if path else None
+        stated = read_tokenizer_config(self.source).longest
         return int(min(stated or self.config.max_positions, self.config.max_positions))
+
+    @cached_property
+    def sentence_modules(self) -> SentenceModules | None:
+        """Read only where they matter, so that other uses of the model do not depend on their being implemented."""
+        return read_sentence_modules(self.source, self.longest_trained)
+
+    def check_finite(self, outputs: np.ndarray) -> None:
+        if not np.isfinite(outputs).all():
+            raise UserError(f"{self.source} gives outputs that are not finite. If precision is fp16, use fp32.")
 
     def max_len(self, wanted: int | None, usual: int | None = None) -> int:
         if wanted is None:
@@ -57,7 +68,7 @@ class TrainedModel:
     def lacking(self, head: Head) -> list[str]:
         """The tensors of that head which the model does not have."""
         config = dataclasses.replace(self.config, head=head)
-        weights = huggingface.read_weights(self.source, config)
+        weights = huggingface.find_weights(self.source, config)
         return [tensor.name for tensor in hf_tensors(config) if tensor.name not in weights]
 
     def load(self, head: Head, settings: InferenceSettings) -> Any:

@@ -11,6 +11,7 @@ from bertforge.files.hub import ModelSource
 from bertforge.model import huggingface
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
+from bertforge.model.heads import BertForTask
 from bertforge.model.hf_names import count_parameters
 from bertforge.model.pretraining import BertForPretraining
 from support.commands import hub_model
@@ -113,12 +114,69 @@ def test_weights_in_several_files_load_the_same(folder):
         ({"num_hidden_layers": 3}, "layer.2.attention.self.query.weight is missing"),
         ({"vocab_size": 51}, r"has shape \(50, 16\)"),
         ({"hidden_size": None}, "hidden_size is missing"),
+        ({"add_cross_attention": True}, "add_cross_attention=true"),
+        ({"pruned_heads": {"0": [1]}}, "pruned_heads="),
+        ({"auto_map": {"AutoModel": "own.Bert"}}, "auto_map="),
+        ({"quantization_config": {"load_in_8bit": True}}, "quantization_config="),
+        ({"pre_layer_norm": True}, "pre_layer_norm=true"),
+        ({"embedding_size": 8}, "embedding_size=8"),
+        ({"architectures": ["BertWithCrf"]}, "BertWithCrf"),
+        ({"architectures": ["BertForSequenceClassification"], "problem_type": "regression"}, "2 outputs"),
+        ({"bertforge": {"kind": "later"}}, "bertforge="),
+        ({"num_attention_heads": 3}, "multiple of num_attention_heads=3"),
+        ({"num_attention_heads": 0}, "num_attention_heads=0"),
+        ({"num_hidden_layers": True}, "num_hidden_layers=true"),
+        ({"layer_norm_eps": "1e-12"}, "layer_norm_eps="),
+        ({"classifier_dropout": 1.5}, "classifier_dropout=1.5"),
     ],
 )
 def test_a_model_that_would_compute_something_else_is_refused(change, message, folder):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
     with pytest.raises(UserError, match=message):
         load(folder)
+
+
+def test_settings_that_change_nothing_are_passed_over(folder):
+    notes = {"_num_labels": 2, "output_past": True, "pruned_heads": {}, "directionality": "bidi", "num_beams": 1}
+    changes = notes | {"chunk_size_feed_forward": 4, "add_cross_attention": False, "num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    ids = torch.arange(16).view(2, 8)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+    assert largest_difference(load(folder), folder, inputs) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("bert.encoder.layer.0.attention.self.query.lora_A.weight", torch.ones(2, 16), "has the tensor .*lora_A"),
+        ("bert.pooler.dense.weight", torch.ones(16, 16, dtype=torch.int8), "dense.weight is torch.int8"),
+        ("cls.predictions.decoder.bias", torch.full((50,), torch.nan), "decoder.bias has values that are not finite"),
+    ],
+)
+def test_tensors_of_another_kind_are_refused(name, value, message, folder):
+    weights = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
+    save_file(weights | {name: value}, folder / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        load(folder)
+
+
+def test_an_adapter_is_refused(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(UserError, match="adapters are not implemented"):
+        load(folder)
+
+
+def test_classifier_dropout_is_read_applied_and_written(folder):
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "classifier_dropout": 0.5}
+    peer_config = transformers.BertConfig.from_pretrained(folder, **rates)
+    transformers.BertForSequenceClassification(peer_config).save_pretrained(folder)
+    config = huggingface.read_config(ModelSource(str(folder), "init"))
+    model, seen, lengths = BertForTask(config).train(), [], np.full(200, 2)
+    model.output.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(Batch.of(np.arange(400) % 50, lengths, lengths, torch.device("cpu")))
+    assert (seen[0] == 0).float().mean() == pytest.approx(0.5, abs=0.05)
+    huggingface.write_model(folder, config, published_weights(model))
+    assert transformers.BertConfig.from_pretrained(folder).classifier_dropout == 0.5
 
 
 def test_truncated_weights_and_pickles_are_refused(folder):

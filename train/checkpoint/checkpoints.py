@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from bertforge.files import outputs
+from bertforge.files.checksums import FORMAT_VERSION, STATE, checksum_of, find_damage, require_sound
 from bertforge.files.errors import UserError
 from bertforge.files.text import read_json
 from bertforge.model import huggingface
@@ -22,16 +23,7 @@ from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-STATE, BEST = "state.json", "best"
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+BEST = "best"
 
 
 def step_of(checkpoint: Path) -> int:
@@ -60,28 +52,14 @@ def write_checkpoint(
         tokenizer.save(temporary, state["longest_trained"])
         for name, tensors in moments.items():
             known[f"{name}.safetensors"] = write_tensors(temporary / f"{name}.safetensors", tensors)
-        checksums = {path.name: known.get(path.name) or _checksum(path) for path in sorted(temporary.iterdir())}
+        names = sorted(str(path.relative_to(temporary)) for path in temporary.rglob("*") if path.is_file())
+        checksums = {name: known.get(name) or checksum_of(temporary / name) for name in names}
         state = {"format_version": FORMAT_VERSION, **state, "crc32": checksums}
         outputs.write_json(temporary / STATE, state | {"own_crc32": zlib.crc32(json.dumps(state).encode())})
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     return read_json(checkpoint / STATE)
-
-
-def find_damage(checkpoint: Path) -> str | None:
-    try:
-        state = read_state(checkpoint)
-    except (UserError, FileNotFoundError):
-        state = {}
-    if state.pop("own_crc32", None) != zlib.crc32(json.dumps(state).encode()):
-        return f"{checkpoint / STATE} is missing or damaged"
-    if (version := state.get("format_version")) != FORMAT_VERSION:
-        raise UserError(f"{checkpoint}: checkpoint format {version}, but this release reads 1. Upgrade Bertforge.")
-    for name, checksum in state["crc32"].items():
-        if not (checkpoint / name).is_file() or _checksum(checkpoint / name) != checksum:
-            return f"{checkpoint / name} is missing or does not match its checksum"
-    return None
 
 
 def latest_valid(folder: Path) -> Path | None:
@@ -103,8 +81,7 @@ def find_checkpoint(given: str, setting: str) -> Path:
     """The checkpoint that the user named, or the latest sound one of the run that they named."""
     path = Path(given).expanduser()
     if (path / STATE).exists():
-        if damage := find_damage(path):
-            raise UserError(f"{damage}. Name an earlier checkpoint.")
+        require_sound(path)
         return path
     if latest := latest_valid(path / "checkpoints") or latest_valid(path):
         return latest

@@ -11,8 +11,9 @@ from bertforge.files import outputs
 from bertforge.files.hub import ModelSource
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
+from bertforge.model.hf_config import CLASSES
 from bertforge.model.hf_names import count_parameters
-from bertforge.model.huggingface import CLASSES
+from bertforge.model.sentence_modules import read_sentence_modules
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.train.checkpoint import checkpoints
 
@@ -69,11 +70,14 @@ Before you publish it, describe the data and its licence here: Bertforge knows n
 
 def export_checkpoint(checkpoint: Path, out: Path) -> None:
     source, state = ModelSource(str(checkpoint), "checkpoint"), checkpoints.read_state(checkpoint)
-    tokenizer = load_tokenizer(source)
+    tokenizer, config = load_tokenizer(source), huggingface.read_config(source)
+    huggingface.read_weights(source, config)  # a checksum does not show that they are finite
     with outputs.new_folder(out) as temporary:
         for name in (huggingface.CONFIG, huggingface.WEIGHTS):
             shutil.copyfile(checkpoint / name, temporary / name)
         tokenizer.save(temporary, state["longest_trained"])
-        card = model_card(huggingface.read_config(source), tokenizer.normalization["do_lower_case"], state)
+        if modules := read_sentence_modules(source, state["longest_trained"]):
+            modules.write(temporary)
+        card = model_card(config, tokenizer.normalization["do_lower_case"], state)
         outputs.write_text(temporary / "README.md", card)
     log.info("wrote the model to %s", out)

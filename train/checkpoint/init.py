@@ -1,6 +1,7 @@
 """`init=`: a trained model to go on from, and how it must grow to fit this run."""
 
 import dataclasses
+import logging
 
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from bertforge.model.growing import grow_weights
 from bertforge.preprocessing.tokenizer.encoding import CONTINUATION, Tokenizer
 from bertforge.tasks.trained import TrainedModel
 
+log = logging.getLogger(__name__)
+
 
 class InitCheckpoint(TrainedModel):
     def new_ids(self, tokenizer: Tokenizer) -> list[int] | None:
@@ -17,7 +20,8 @@ class InitCheckpoint(TrainedModel):
         old, new = self.tokenizer, tokenizer
         if not (old.is_wordpiece and new.is_wordpiece):
             return [] if new.fingerprint == old.fingerprint else None
-        if new.normalization != old.normalization or len(new) < len(old):
+        is_alike = (new.normalization, new.names, new.segments) == (old.normalization, old.names, old.segments)
+        if not is_alike or len(new) < len(old):
             return None
         changed = [index for index, token in enumerate(old.tokens) if new.tokens[index] != token]
         if not all(old.tokens[index].startswith("[unused") for index in changed):
@@ -34,5 +38,12 @@ class InitCheckpoint(TrainedModel):
         own, wanted = self.config.head, config.head
         is_reused = not wanted.outputs or (own.kind, own.labels) == (wanted.kind, wanted.labels)
         head = wanted if is_reused else Head("features")
+        if own.outputs and not (is_reused and wanted.outputs):
+            log.warning("%s has an output layer for another task or other labels, which is left out", self.source)
+        if lost := set(map(str, self.tokenizer.added_tokens)) - set(map(str, tokenizer.added_tokens)):
+            log.warning(
+                f"the shards' tokenizer cuts up these added tokens of {self.source}, and so will the new model: "
+                f"{', '.join(sorted(lost))}. To keep them, run `bertforge preprocess` with tokenizer={self.source.name}"
+            )
         weights = huggingface.read_weights(self.source, dataclasses.replace(self.config, head=head))
         return grow_weights(weights, config, spellings)

@@ -74,6 +74,7 @@ def _config(settings: PretrainSettings, init: InitCheckpoint | None, tokenizer: 
         config = dataclasses.replace(
             init.config, **sizes, head=Head(), vocab_size=max(init.config.vocab_size, len(tokenizer))
         )
+        config = dataclasses.replace(config, sentence_modules=init.sentence_modules)
     elif missing := [name for name in SIZES[:4] if name not in sizes]:
         raise UserError(f"model.{missing[0]} has no value. Choose a size, such as model=base.")
     else:
