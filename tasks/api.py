@@ -1,7 +1,7 @@
 """A BERT from Python. Imports neither Hydra, Beam nor DeepSpeed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bertforge.files import keys
 from bertforge.files.errors import UserError
+from bertforge.tasks import arguments
 from bertforge.tasks.commands.embed import in_chunks
 from bertforge.tasks.commands.fill_mask import MaskFiller
 from bertforge.tasks.data.examples import Dataset, Example
@@ -38,22 +39,19 @@ class Encoding:
     truncated: int  # texts that lost tokens
 
 
-def _listed(texts: str | Sequence[Any], count: int | None = None) -> list[Any]:
-    listed = [texts] if isinstance(texts, str) else list(texts)
-    if not listed or count not in (None, len(listed)):
-        raise UserError(
-            f"got {len(listed)} texts. Give {'at least one' if count is None else f'{count}, one for each'}."
-        )
-    return listed
-
-
 class Bert:
     """`init` is a finished run, a checkpoint, a Hugging Face folder or a Hub name."""
 
+    @arguments.reading_files()
     def __init__(
         self, init: str | os.PathLike, device: str = "auto", kernels: str = "auto", precision: str = "fp32"
     ) -> None:
-        self._machine = InferenceSettings(os.fspath(init), device, kernels, precision)
+        self._machine = InferenceSettings(
+            init=arguments.path("init", init),
+            device="auto" if device is None else arguments.text("device", device),
+            kernels="auto" if kernels is None else arguments.text("kernels", kernels),
+            precision=arguments.text("precision", precision),
+        )
         keys.check(self._machine)
         self._trained: TrainedModel = TrainedModel.open(self._machine.init)
 
@@ -73,11 +71,43 @@ class Bert:
     def _filler(self) -> MaskFiller:
         return MaskFiller(self._trained, self._machine)
 
+    def _check_segments(self) -> None:
+        if self._trained.config.segments < 2:
+            raise UserError(f"{self._trained.source} has one segment embedding, so it takes no pairs. Leave them out.")
+
+    def _seconds(self, pairs: Any, count: int) -> list[list[str]]:
+        """For each text of `predict`, the texts that go with it."""
+        name, columns = self._predictor.task.name, len(self._predictor.head.text_columns)
+        if pairs is None:
+            if name in ("squad", "choice") or columns == 2:
+                wanted = {"squad": "contexts", "choice": "lists of endings"}.get(name, "second texts")
+                raise UserError(f"{self._trained.source} was trained on pairs. Give the {wanted} as pairs.")
+            return [[] for _ in range(count)]
+        if name == "ner" or (columns == 1 and name not in ("squad", "choice")):
+            raise UserError(f"{self._trained.source} takes one text at a time, for task={name}. Leave pairs out.")
+        self._check_segments()
+        seconds = []
+        for at, one in enumerate(arguments.listed("pairs", pairs, count)):
+            place = f"pairs[{at}]"
+            own = arguments.texts(place, one) if isinstance(one, Iterable) else [arguments.text(place, one)]
+            if (len(own) > 1) != (name == "choice"):
+                raise arguments.wrong(place, one, "a list of two endings or more" if name == "choice" else "one str")
+            seconds.append(own)
+        if len({len(own) for own in seconds}) > 1:
+            raise UserError("the lists of endings differ in length. Give every text the same number.")
+        return seconds
+
+    @arguments.reading_files()
     @torch.no_grad()
     def encode(self, texts: Sequence[str], pairs: Sequence[str] | None = None, max_len: int | None = None) -> Encoding:
-        texts, model = _listed(texts), self._encoder
-        seconds = None if pairs is None else _listed(pairs, len(texts))
+        texts, seconds = arguments.texts("texts", texts), None
+        if pairs is not None:
+            self._check_segments()
+            seconds = arguments.texts("pairs", pairs, len(texts))
+        if max_len is not None:
+            max_len = arguments.whole_number("max_len", max_len, least=5 if seconds else 3)  # a token of each text
         rows = truncated_rows(texts, seconds, self._trained.tokenizer, self._trained.max_len(max_len))
+        model = self._encoder
         states, pooled = [], []
         for chosen in rows.in_batches(device_of(model)):
             batch = rows.batch(chosen, device_of(model))
@@ -89,31 +119,45 @@ class Bert:
             return pad_sequence(list(flat.split(rows.lengths.tolist())), batch_first=True, padding_value=filling)
 
         hidden = tuple(padded(torch.cat(layer)) for layer in zip(*states, strict=True))
+        self._trained.check_finite(hidden[-1].numpy())
         ids = torch.from_numpy(rows.ids.astype(np.int64))
         inputs = padded(ids, self._trained.tokenizer.pad), padded(torch.ones_like(ids))
         return Encoding(*inputs, hidden[-1], torch.cat(pooled) if self._has_pooler else None, hidden, rows.truncated)
 
+    @arguments.reading_files()
     def embed(
-        self, texts: Sequence[str], layers: Sequence[int] = (-1,), combine: str = "concat", pooling: str = "mean"
+        self,
+        texts: Sequence[str],
+        layers: Sequence[int] = (-1,),
+        combine: str = "concat",
+        pooling: str | None = None,
+        normalize: bool | None = None,
     ) -> np.ndarray:
         """[texts, width], with the keys of `bertforge embed`."""
-        settings = FeatureSettings(layers=list(layers), combine=combine, pooling=pooling)
+        texts = arguments.texts("texts", texts)
+        if not isinstance(normalize, bool | np.bool_ | None):
+            raise arguments.wrong("normalize", normalize, "True, False or None")
+        settings = FeatureSettings(
+            layers=[arguments.whole_number("a layer in layers", one) for one in arguments.listed("layers", layers)],
+            combine=arguments.text("combine", combine),
+            pooling=None if pooling is None else arguments.text("pooling", pooling),
+            normalize=normalize,
+        )
         keys.check(settings)
         featurize = Featurizer(self._trained, settings)
-        return np.concatenate([featurize(self._encoder, chunk).vectors for chunk in in_chunks(_listed(texts))])
+        return np.concatenate([featurize(self._encoder, chunk).vectors for chunk in in_chunks(texts)])
 
+    @arguments.reading_files()
     def fill_mask(self, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
         """For each [MASK], the likeliest (token, probability)."""
+        text, top = arguments.text("text", text), arguments.whole_number("top", top, least=1)
         return self._filler.fill(self._filler.encode("text", text), top)
 
+    @arguments.reading_files()
     def predict(self, texts: Sequence[str], pairs: Sequence[Any] | None = None) -> list[dict[str, Any]]:
         """A row of `bertforge predict` for each text. `pairs` are the second texts, contexts or lists of endings."""
-        texts, task = _listed(texts), self._predictor.task
-        if pairs is None and task.name in ("squad", "choice"):
-            raise UserError(f"task={task.name} takes a second argument: the contexts, or the lists of endings.")
-        seconds = [[] for _ in texts] if pairs is None else [_listed(one) for one in _listed(pairs, len(texts))]
-        if len({len(own) for own in seconds}) > 1:
-            raise UserError("the lists of endings differ in length. Give every text the same number.")
+        texts, task = arguments.texts("texts", texts), self._predictor.task
+        seconds = self._seconds(pairs, len(texts))
         examples = [
             example_of_text(number, text)
             if task.name == "ner"

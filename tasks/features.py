@@ -1,12 +1,14 @@
 """Vectors for texts, words or tokens. A long text is covered by overlapping windows, so none is truncated."""
 
 import itertools
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bertforge.files.errors import UserError
@@ -16,6 +18,8 @@ from bertforge.preprocessing.ragged import offsets_of
 from bertforge.tasks.data.rows import Rows, Windows, device_of
 from bertforge.tasks.settings import FeatureSettings
 from bertforge.tasks.trained import TrainedModel
+
+log = logging.getLogger(__name__)
 
 FEATURES = Head("features")
 
@@ -33,19 +37,41 @@ def check_pooler(trained: TrainedModel) -> None:
         raise UserError(f"{trained.source} has no pooler. Use pooling=cls or pooling=mean.")
 
 
+def _with_own_pooling(trained: TrainedModel, settings: FeatureSettings) -> FeatureSettings:
+    """Fills the open keys as a sentence-transformers model has them. Another model's stay open."""
+    try:
+        if not (modules := trained.sentence_modules):
+            return settings
+        pooling = modules.pooling(trained.tokenizer.normalization["do_lower_case"])
+    except UserError as error:
+        raise UserError(f"{error} Or set pooling=mean, for vectors of the encoder alone.") from None
+    normalize = modules.normalizes if settings.normalize is None else settings.normalize
+    max_len = settings.max_len or min(modules.max_len, trained.config.max_positions)
+    log.info(
+        f"{trained.source} has a pooling of its own, which gives pooling={pooling} normalize={str(normalize).lower()} "
+        f"max_len={max_len}. Set pooling to go without it"
+    )
+    return replace(settings, pooling=pooling, normalize=normalize, max_len=max_len)
+
+
 class Featurizer:
     def __init__(self, trained: TrainedModel, settings: FeatureSettings) -> None:
         count = trained.config.layers
         if wrong := [layer for layer in settings.layers if not -count - 1 <= layer <= count]:
             raise UserError(f"layers has {wrong[0]}, but {trained.source} has layers 0 to {count}. Choose from those.")
         self._layers = [layer % (count + 1) for layer in settings.layers]
+        if settings.pooling is None and settings.unit == "text" and self._layers == [count]:
+            settings = _with_own_pooling(trained, settings)
+        settings = replace(settings, pooling=settings.pooling or "mean")
         if settings.pooling != "mean" and settings.unit != "text":
             raise UserError(f"pooling={settings.pooling} gives a vector for a text. Leave it out, or set unit=text.")
         if settings.pooling == "pooler":
             check_pooler(trained)
             if self._layers != [count]:
                 raise UserError("the pooler takes the last layer. Leave layers out, or set pooling=cls.")
-        self._settings, self._tokenizer, self._max_len = settings, trained.tokenizer, trained.max_len(settings.max_len)
+        self._trained, self._settings, self._max_len = trained, settings, trained.max_len(settings.max_len)
+        if settings.stride and settings.stride > self._max_len:
+            raise UserError(f"stride={settings.stride} would skip text, as max_len is {self._max_len}. Lower it.")
         self.width = trained.config.hidden * (len(self._layers) if settings.combine == "concat" else 1)
 
     def _states(self, model: Any, batch: Batch) -> Tensor:
@@ -57,18 +83,27 @@ class Featurizer:
             return model.pool(chosen[0], batch)
         return torch.cat(chosen, 1) if self._settings.combine == "concat" else torch.stack(chosen).float().sum(0)
 
-    def _means(self, model: Any, rows: Rows, groups: np.ndarray, count: int) -> np.ndarray:
-        """The mean state of each group. `groups` is by token, or by row for the pooler; -1 is no group."""
-        sums, done = torch.zeros(count + 1, self.width), 0
+    def _pooled(self, model: Any, rows: Rows, groups: np.ndarray, count: int) -> np.ndarray:
+        """A vector for each group of states. `groups` is by token, or by row for the pooler; -1 is no group."""
+        is_max = self._settings.pooling == "max"
+        pooled, done = torch.full((count + 1, self.width), -torch.inf if is_max else 0.0), 0
         for chosen in rows.in_batches(device_of(model)):
             states = self._states(model, rows.batch(chosen, device_of(model))).float().cpu()
-            sums.index_add_(0, torch.from_numpy(groups[done : done + len(states)] + 1), states)
+            places = torch.from_numpy(groups[done : done + len(states)] + 1)
+            if is_max:
+                pooled.scatter_reduce_(0, places[:, None].expand_as(states), states, "amax")
+            else:
+                pooled.index_add_(0, places, states)
             done += len(states)
-        return sums[1:].div_(torch.from_numpy(np.bincount(groups + 1, minlength=count + 1)[1:, None])).numpy()
+        vectors = pooled[1:]
+        if not is_max:
+            vectors /= torch.from_numpy(np.bincount(groups + 1, minlength=count + 1)[1:, None])
+        self._trained.check_finite(vectors.numpy())
+        return (F.normalize(vectors) if self._settings.normalize else vectors).numpy()
 
     @torch.no_grad()
     def __call__(self, model: Any, texts: Sequence[str]) -> Vectors:
-        settings, tokenizer = self._settings, self._tokenizer
+        settings, tokenizer = self._settings, self._trained.tokenizer
         if settings.unit == "text":
             ids, lengths = tokenizer.encode(texts)
         else:
@@ -85,12 +120,12 @@ class Featurizer:
         places, owners = np.insert(windows.own_places(rows), seams, ends), np.repeat(np.arange(len(texts)), lengths + 2)
         groups = np.full(len(rows.ids), -1)
         if settings.unit == "text":
-            if settings.pooling == "mean":
+            if settings.pooling in ("mean", "max"):
                 groups[places] = owners
             else:
                 groups[rows.offsets[:-1]] = rows.owners
             groups = rows.owners if settings.pooling == "pooler" else groups
-            return Vectors(self._means(model, rows, groups, len(texts)), np.arange(len(texts)), {}, windowed)
+            return Vectors(self._pooled(model, rows, groups, len(texts)), np.arange(len(texts)), {}, windowed)
 
         spans = np.concatenate([one.spans for one in placed])
         if settings.unit == "token":
@@ -103,4 +138,4 @@ class Featurizer:
             owners = np.repeat(np.arange(len(texts)), lengths)[firsts]
             spelt = [texts[owner][start:end] for owner, (start, end) in zip(owners.tolist(), spans, strict=True)]
         columns = {settings.unit: spelt, "start": spans[:, 0], "end": spans[:, 1]}
-        return Vectors(self._means(model, rows, groups, len(owners)), owners, columns, windowed)
+        return Vectors(self._pooled(model, rows, groups, len(owners)), owners, columns, windowed)

@@ -53,7 +53,12 @@ class FeatureSettings(TextSettings):
     unit: str = key("text", "what gets a vector", choices=("text", "word", "token"))
     layers: list[int] = key([-1], "whose outputs to take: 0 is the embeddings, and -1 the last layer")
     combine: str = key("concat", "how several layers make one vector", choices=("concat", "sum"))
-    pooling: str = key("mean", "how tokens make a text's vector", choices=("mean", "cls", "pooler"))
+    pooling: str | None = key(
+        None,
+        "how tokens make a text's vector; null is the model's own, or mean",
+        choices=("mean", "cls", "max", "pooler"),
+    )
+    normalize: bool | None = key(None, "scale each vector to length 1; null does so if the model's own pooling does")
 
 
 @dataclass

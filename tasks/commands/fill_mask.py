@@ -11,12 +11,9 @@ from bertforge.kernels.sequences import to_device
 from bertforge.model.batch import Batch
 from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of
-from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS
 from bertforge.tasks.data.rows import device_of
 from bertforge.tasks.settings import FillMaskSettings, InferenceSettings
 from bertforge.tasks.trained import TrainedModel
-
-MASK = SPECIAL_TOKENS["mask"]
 
 
 def _texts(settings: FillMaskSettings) -> dict[str, str]:
@@ -24,7 +21,7 @@ def _texts(settings: FillMaskSettings) -> dict[str, str]:
     if settings.text is not None and settings.input is None:
         return {"text": settings.text}
     if settings.text is not None or settings.input is None:
-        raise UserError(f'give either text="a {MASK} to fill" or input=FILE.')
+        raise UserError('give either text="a [MASK] to fill" or input=FILE.')
     lines = read_lines(Path(settings.input).expanduser())
     if not any(map(str.strip, lines)):
         raise UserError(f"input={settings.input} is empty. Give one text a line.")
@@ -35,13 +32,13 @@ class MaskFiller:
     def __init__(self, trained: TrainedModel, machine: InferenceSettings) -> None:
         if any(name.startswith("cls.predictions") for name in trained.lacking(Head())):
             raise UserError(f"{trained.source} has no masked-LM head. Use a pretrained model, not a fine-tuned one.")
-        self._tokenizer, self._model = trained.tokenizer, trained.load(Head(), machine)
+        self._trained, self._tokenizer, self._model = trained, trained.tokenizer, trained.load(Head(), machine)
 
     def encode(self, place: str, text: str) -> np.ndarray:
-        if MASK not in text:
-            raise UserError(f"{place}: there is no {MASK}. Write it, in capitals, where a token is to be filled in.")
         tokenizer, longest = self._tokenizer, self._model.config.max_positions
-        ids, lengths = tokenizer.encode(text.split(MASK))
+        if (mask := tokenizer.names["mask"]) not in text:
+            raise UserError(f"{place}: there is no {mask}. Write it, just so, where a token is to be filled in.")
+        ids, lengths = tokenizer.encode(text.split(mask))
         masks = [tokenizer.mask] * (len(lengths) - 1)
         row = np.insert(ids, offsets_of(lengths), [tokenizer.cls, *masks, tokenizer.sep])
         if len(row) > longest:
@@ -56,7 +53,9 @@ class MaskFiller:
         tokens, device, length = self._tokenizer.tokens, device_of(self._model), np.array([len(row)])
         masked = to_device(np.flatnonzero(row == self._tokenizer.mask), device)
         logits, _ = self._model(Batch.of(row, length, length, device), masked)
-        best = logits.float().softmax(-1)[:, : len(tokens)].topk(min(top, len(tokens)))
+        chances = logits.float().softmax(-1).cpu()
+        self._trained.check_finite(chances.numpy())
+        best = chances[:, : len(tokens)].topk(min(top, len(tokens)))
         ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         return [[(tokens[index], chance) for index, chance in zip(*own, strict=True)] for own in ranked]
 
