@@ -57,9 +57,13 @@ def _in_pretraining(settings: PretrainSettings, lengths: int) -> Iterator[Unused
         yield ["model.neighbour_start"], "the weights come from init", _LEAVE_OUT
 
 
-def _on_runners(settings: CorpusSettings) -> Iterator[Unused]:
+def _in_preprocessing(settings: CorpusSettings) -> Iterator[Unused]:
+    if isinstance(settings, VocabSettings) and not settings.extend:
+        yield ["new_words"], "a new vocabulary is trained", "Set size, or name the vocabulary to add to with extend."
     if isinstance(settings, VocabSettings) and settings.words:
         names = ["runner", "runner_options", "workers", "scratch", "dask.address", "dask.slurm"]
+        names += ["new_words", "sample_mb", "format", "encoding", "text_field", "separator", "header", "skip_bad"]
+        names += [f"clean.{name}" for name in vars(settings.clean)]
         yield names, "with words, no corpus is read", _LEAVE_OUT
     elif settings.dask.address and settings.dask.slurm:
         yield ["dask.slurm"], "the workers are those of dask.address", "Give one of the two."
@@ -76,7 +80,7 @@ def warnings_for(settings: Any, given: Collection[str]) -> Iterator[str]:
     """`given` are the keys on the command line."""
     unused: list[Unused] = []
     if isinstance(settings, CorpusSettings):
-        unused += _on_runners(settings)
+        unused += _in_preprocessing(settings)
     if isinstance(settings, TrainSettings):
         unused += _in_training(settings)
     if isinstance(settings, FinetuneSettings):

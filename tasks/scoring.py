@@ -85,9 +85,7 @@ class Predictor:
         with progress_bar(total=len(rows), unit="row", delay=5) as bar:
 
             def run(part: Rows) -> np.ndarray:
-                if not np.isfinite(logits := logits_of(self._model, part, bar.update)).all():
-                    source = self._trained.source
-                    raise UserError(f"{source} gives outputs that are not finite. If precision is fp16, use fp32.")
+                self._trained.check_finite(logits := logits_of(self._model, part, bar.update))
                 return logits
 
             yield from predictions_of(self.task, data, rows, self.head, self._trained.tokenizer, run)

@@ -123,13 +123,13 @@ class TaskJob:
     @classmethod
     def prepare(cls, settings: FinetuneSettings, init: InitCheckpoint) -> "TaskJob":
         task = catalogue.make_task(str(settings.task), settings, settings.group)
-        if settings.steps:
-            refuse_keys(settings, ["epochs"], f"a run of steps={settings.steps}")
         train, scored = _read_splits(settings, task)
         head = _head(settings, task, train, init)
         rows, dev_rows, *_ = [task.encode(data, head, init.tokenizer) for data in (train, *scored.values())]
         report_first_example(rows, head, init.tokenizer)
         report_truncation(train, rows, head)
+        if (settings.batch_size or 0) > len(rows):
+            log.warning(f"batch_size={settings.batch_size}, but there are only {len(rows):,} rows: each step takes all")
         if shared := holdout.also_in(train, dev := scored["dev"]):
             tell = log.info if task.name in GLUE or task.name == "ner" else log.warning
             tell(
