@@ -4,13 +4,18 @@ A file counts as missing only if the Hub has said so, now or when the cache was 
 missing file would silently change the model: without its tokenizer_config.json, it may have another casing.
 """
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from bertforge.files.errors import UserError
 
+log = logging.getLogger(__name__)
+
 _CONFIG = "config.json"  # every model has one
+# A cache that the first release filled has no word on these, and the jobs that rely on it must still run.
+_NOT_ALWAYS_CACHED = ("adapter_config.json", "special_tokens_map.json", "added_tokens.json", "modules.json")
 
 
 def _is_hub_name(name: str) -> bool:
@@ -93,6 +98,9 @@ class ModelSource:
         # A mirror may answer a missing file and a missing model with the same bare 404.
         if is_bare_404 and self._is_served():
             self._remember_absence(filename)
+            return None
+        if filename in _NOT_ALWAYS_CACHED and not _status(failure) and not getattr(failure, "errno", None):
+            log.warning("%s: the cache cannot say whether it has a %s, so it is taken to have none", self, filename)
             return None
         raise UserError(
             f"{self} is not a folder here, and its {filename} could not be fetched from the Hugging Face Hub: "

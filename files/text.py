@@ -32,19 +32,25 @@ def _plain_line_ends(text: str) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
 
 
+def _guess_encoding(sample: bytes) -> str:
+    import charset_normalizer
+
+    # The library goes by how a text looks, and takes UTF-8 with a few symbols in it, such as − or ✓, for cp1252.
+    text = sample.decode("utf-8", "ignore")
+    sound, bad = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
+    if bad <= sound and "\0" not in text[:100]:
+        return "utf-8"
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_GUESSED).best()
+    return match.encoding if match else "utf-8"  # whose first bad byte then asks for encoding=
+
+
 class TextFile:
     def __init__(self, path: Path, encoding: str = "auto") -> None:
-        import charset_normalizer
-
         sample = first_bytes(path, _SAMPLE_BYTES)
-        self.path, self.is_cut = path, len(sample) == _SAMPLE_BYTES
+        self.path, self.is_cut, self._is_guessed = path, len(sample) == _SAMPLE_BYTES, encoding == "auto"
         if self.is_cut:  # between two characters, whatever the encoding
             sample = sample[: next((at for at in range(len(sample), 0, -4) if sample[at - 1] < ord("0")), None)]
-        self._is_guessed = encoding == "auto"
-        if self._is_guessed:
-            match = charset_normalizer.from_bytes(sample, cp_isolation=_GUESSED).best()
-            encoding = match.encoding if match else "utf-8"  # whose first bad byte then asks for encoding=
-        self.encoding = check_encoding(encoding)
+        self.encoding = check_encoding(_guess_encoding(sample) if self._is_guessed else encoding)
         self.start = _plain_line_ends(sample.decode(self.encoding, "replace"))  # what the file is judged by
         self.position = 0  # how far reading has come in the file as it is stored
         controls = re.findall(r"[\x00-\x08\x0e-\x19]", self.start[:20_000])

@@ -35,6 +35,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="corpus"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """Python's language reference, as JSON lines."""

@@ -34,8 +34,10 @@ class Dialect:
         def feed() -> Iterator[str]:
             while entry := again.popleft() if again else next(lines, None):
                 taken.append(entry)
-                stripped = entry[1].rstrip(" ")  # a space after a closing quote would be an error
-                yield (stripped if stripped.endswith('"') else entry[1]) + "\n"
+                line, stripped = entry[1], entry[1].rstrip(" ")
+                if stripped != line and stripped.endswith('"') and line.count('"') % 2 == (len(taken) > 1):
+                    line = stripped  # a space after a closing quote would be an error
+                yield line + "\n"
 
         style: dict[str, Any] = {"delimiter": self.separator, "skipinitialspace": self.padded, "strict": True}
         while True:
@@ -71,11 +73,12 @@ def _is_quoted(sample: str, separator: str, literal_quotes: bool) -> bool:
     quoted_cell = re.compile(rf'(?<![^{edge}\n])"(?:[^"]++|"")*+(?:"(?![^{edge}\n])|\Z)')
     cells = quoted_cell.findall(sample)
     strays = sum('"' in line for line in quoted_cell.sub("", sample).split("\n"))
-    if len(cells) <= 2 * strays or (literal_quotes and '""' not in sample and not sample.startswith('"')):
+    proof = len(cells) + 2 * sum('""' in cell[1:-1] for cell in cells)  # a few broken rows must not outweigh it
+    if proof <= 2 * strays or (literal_quotes and '""' not in sample and not sample.startswith('"')):
         return False
     # Two stray quotes can look like one cell of several lines, but every line then has as many separators.
     is_even = len({line.count(separator) for line in sample.split("\n")[:-1] if line.strip()}) == 1
-    return not (is_even and any("\n" in cell and separator in cell for cell in cells))
+    return sample.startswith('"') or not (is_even and any("\n" in cell and separator in cell for cell in cells))
 
 
 def _dialect(file: TextFile, separator: str, options: TableOptions) -> Dialect:
@@ -84,28 +87,34 @@ def _dialect(file: TextFile, separator: str, options: TableOptions) -> Dialect:
     return Dialect(separator, quoted, quoted and sample.count(f"{separator} ") > 0.8 * sample.count(separator))
 
 
+def _makes_a_table(file: TextFile, dialect: Dialect) -> bool:
+    """Prose has commas too, but unevenly, or with a space after each and with no column of ids or labels."""
+    rows = [cells for _, cells in _sample_rows(file, dialect)]
+    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
+    columns = zip(*(cells for cells in rows if len(cells) == width), strict=True)
+    is_prose = dialect.padded and all(any(" " in cell for cell in column[1:]) for column in columns)
+    return width > 1 and count >= 0.6 * len(rows) and not is_prose
+
+
 def _guess_dialect(file: TextFile, options: TableOptions) -> Dialect:
+    """Of the separators that part a header's names, or else that make a table, the one with the evenest rows."""
     from clevercsv.detect_pattern import pattern_score
     from clevercsv.dialect import SimpleDialect
 
     sample, expected = file.start[: 1 << 15], headers.expected_names(options)
-    single = _dialect(file, SEPARATORS["none"], options)
+    first = sample.strip().split("\n")[: headers.ROWS_SEARCHED]
 
-    def merit(dialect: Dialect) -> tuple[bool, float]:
-        first = [line.split(dialect.separator) for line in sample.split("\n")[: headers.ROWS_SEARCHED]]
-        names = {plain_name(cell.strip('" ')) for cells in first if len(cells) > 1 for cell in cells}
-        is_named = bool(names & expected) and plain_name(sample.strip().partition("\n")[0]) not in expected
-        return is_named, pattern_score(sample, SimpleDialect(dialect.separator, '"' * dialect.quoted, ""))
+    def parts_names(mark: str) -> bool:
+        cells = (cell.strip('" ') for line in first if mark in line for cell in line.split(mark))
+        return plain_name(first[0].strip('"')) not in expected and not expected.isdisjoint(map(plain_name, cells))
 
-    best = max((_dialect(file, mark, options) for mark in "\t;,|" if mark in sample), key=merit, default=single)
-    if best is single or merit(best)[0]:
-        return best
-    # Prose has commas too, but unevenly, or with a space after each and with no column of ids or labels.
-    rows = [cells for _, cells in _sample_rows(file, best)]
-    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
-    columns = zip(*(cells for cells in rows if len(cells) == width), strict=True)
-    is_prose = best.padded and all(any(" " in cell for cell in column[1:]) for column in columns)
-    return single if width == 1 or count < 0.6 * len(rows) or is_prose else best
+    dialects = [_dialect(file, mark, options) for mark in "\t;,|" if mark in sample]
+    tables = [one for one in dialects if _makes_a_table(file, one)]
+    named = [one for one in dialects if parts_names(one.separator)]
+    return max(
+        [one for one in named if one in tables] or tables or named or [_dialect(file, SEPARATORS["none"], options)],
+        key=lambda one: pattern_score(sample, SimpleDialect(one.separator, '"' * one.quoted, "")),
+    )
 
 
 def sniff(file: TextFile, options: TableOptions) -> Dialect:

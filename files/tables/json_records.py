@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from bertforge.files.tables.json_scanner import DECODER, Scanner, describe
+from bertforge.files.tables.json_scanner import DECODER, STRING, Scanner, describe
 from bertforge.files.tables.records import TEXT_NAMES, Record, Table, TableOptions, find_name, prose_sizes, split_named
 from bertforge.files.text import TextFile
 
 Place = tuple[str, ...]  # the keys that lead to a value
 _OUTLINED_MEMBERS, _OUTLINED_LEVELS = 100, 3
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
 
 
 def detect_json(file: TextFile) -> str | None:
@@ -19,10 +18,10 @@ def detect_json(file: TextFile) -> str | None:
     start, suffixes = file.start.lstrip(), {suffix.lower() for suffix in file.path.suffixes}
     lines = [line.strip() for line in start.split("\n", 50)[:50] if line.strip()][:5]
     # Look past the first line, so that a broken or foreign one gets an error and not a change of format.
-    objects = sum(bool(re.match(r"""\{\s*["']""", line)) for line in lines)
-    if objects >= 2 and not (start[0] == "[" or lines[0].endswith(("{", "["))):
+    objects = sum(bool(re.match(r"""\{\s*["']""", line)) and line.endswith("}") for line in lines)
+    if objects >= 2 and start[0] != "[" and not any(line.endswith((",", "[")) for line in lines[:2]):
         return "jsonl"
-    is_document = re.match(rf'\[\s*(\[\s*)?(\{{\s*"|{_STRING}\s*[,\]])|\{{\s*\n\s*"', start)
+    is_document = re.match(rf'\[\s*(\[\s*)?(\{{\s*"|{STRING}\s*[,\]])|\{{\s*\n\s*"', start)
     if suffixes & {".jsonl", ".ndjson"} and not is_document:
         return "jsonl"
     if is_document or re.match(r'\{\s*"', start):

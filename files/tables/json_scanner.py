@@ -13,12 +13,14 @@ from bertforge.files.text import LONGEST_RECORD, TOO_LONG, TextFile
 
 DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
+STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_TOKEN = re.compile(rf"{STRING}|[\[\]{{}}]")
 _FIRST_KEY = re.compile(r'\{\s*("[^"\n]{0,100}")\s*:')
 
 
-def describe(error: Exception) -> str:
+def describe(error: Exception, where: str = "") -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). Mend or remove the record."
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at {where}column {error.colno}). Mend or remove the record."
     return "the record is nested too deeply. Remove it."
 
 
@@ -80,19 +82,26 @@ class Scanner:
                 line = self.line + self._text.count("\n", self._at, place)
                 may_go_on = place > len(self._text) - 20 or str(error).startswith("Unterminated")
                 if not (may_go_on and self._read_more()):
-                    return self._pass_record(line, describe(error)), describe(error)
+                    problem = describe(error, f"line {line}, " * (line > self.line))
+                    return self._pass_record(line, problem), problem
             else:
                 length = end - self._at
                 if end < len(self._text) - 2 or not self._read_more():  # a number may go on in the next block
                     return value, self._file.undecoded(self._advance(self._at + length))
 
     def _pass_record(self, line: int, problem: str) -> str:
-        """Goes on to the next record that opens as the broken one does, or to the end of their list."""
-        if key := _FIRST_KEY.match(self._text, self._at):
-            opening, name = rf"\{{\s*{re.escape(key[1])}\s*:", r'"[^"\n]*"\s*:\s*'
-            following = re.compile(rf",\s*({name})?{opening}|\]\s*,\s*{name}\[\s*{opening}|(?<=\n){opening}")
-            while not (found := following.search(self._text, self._at + 1)) and self._read_more():
-                pass
-            if found := found or re.compile(r"\]\s*\}?\s*\Z").search(self._text, self._at):
-                return self._advance(found.start())
-        raise self._file.error(line, problem)
+        """Goes on to where the broken record's brackets close, or else to the next record that opens as it does."""
+        if not (key := _FIRST_KEY.match(self._text, self._at)):
+            raise self._file.error(line, problem)
+        opening = rf"\{{\s*{re.escape(key[1])}\s*:"
+        following = re.compile(rf',\s*("[^"\n]*"\s*:\s*)?{opening}|(?<=[}}\]]\n){opening}')
+        while not (found := following.search(self._text, self._at + 1)) and self._read_more():
+            pass
+        depth = 0
+        for token in _TOKEN.finditer(self._text, self._at, found.start() if found else len(self._text)):
+            depth += (token[0] in "[{") - (token[0] in "]}")
+            if not depth:
+                return self._advance(token.end())
+        if not found:
+            raise self._file.error(line, problem)
+        return self._advance(found.start())

@@ -1,14 +1,18 @@
 """A plain text file with one text a line."""
 
 import logging
+import re
 from pathlib import Path
 
 from bertforge.files.tables.formats import is_table
+from bertforge.files.tables.records import TEXT_NAMES, find_name
 from bertforge.files.text import TextFile
 from bertforge.tasks.data.examples import Dataset, Example
 from bertforge.tasks.settings import TaskSettings, TextSettings
 
 log = logging.getLogger(__name__)
+
+_HEADER_NAMES = (*TEXT_NAMES, "sentence1", "premise", "question", "id", "label", "word", "token", "tokens")
 
 
 def open_plain_text(path: Path, settings: TextSettings, tabs_make_a_table: bool = True) -> TextFile | None:
@@ -19,6 +23,10 @@ def open_plain_text(path: Path, settings: TextSettings, tabs_make_a_table: bool 
     file = TextFile(path, settings.encoding)
     first = [line for line in file.start.split("\n", 50)[:50] if line.strip()]
     if tabs_make_a_table and sum("\t" in line.strip() for line in first) > len(first) / 2:
+        return None
+    # A header has no space after its commas, as a sentence has.
+    cells = [cell.strip('"') for line in first[:1] for cell in re.split(r"[,;|\t](?=\S)", line.strip())]
+    if len(cells) > 1 and any(find_name(cells, name) for name in _HEADER_NAMES):
         return None
     if doubt := file.doubt():
         log.warning(doubt)

@@ -108,6 +108,14 @@ def test_without_a_network_the_cache_answers_for_what_was_asked_before_and_for_n
         SOURCE.find("tokenizer_config.json")
 
 
+def test_a_cache_from_the_first_release_still_serves_offline(hub, caplog):
+    for name in ("config.json", "tokenizer_config.json", "tokenizer.json", "vocab.txt"):
+        SOURCE.find(name)
+    hub.cut_off("offline")
+    assert load_tokenizer(SOURCE).normalization["do_lower_case"]
+    assert "cannot say whether it has a special_tokens_map.json" in caplog.text
+
+
 def test_a_model_that_was_downloaded_whole_works_offline(hub):
     huggingface_hub.snapshot_download(NAME, ignore_patterns="*.safetensors", endpoint=hub.endpoint)
     hub.cut_off("offline")

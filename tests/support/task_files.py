@@ -58,4 +58,10 @@ def write_task_files(folder, count=64):
     ]
     for split in ("train", "val"):
         write_csv(folder / f"swag/{split}.csv", [("sent1", "ending0", "ending1", "ending2", "label"), *choices])
+
+    topics = [[word for at, word in enumerate(("true", "false", "none")) if n >> at & 1] for n in range(count)]
+    tagged = [(" ".join([sentence(rng, 4), *own]), ";".join(own).upper()) for own in topics]
+    (folder / "topics.json").write_text(
+        json.dumps({split: [{"text": text, "tags": tags} for text, tags in tagged] for split in ("train", "valid")})
+    )
     return folder

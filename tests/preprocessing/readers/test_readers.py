@@ -8,7 +8,6 @@ import lzma
 import random
 import textwrap
 from collections import Counter
-from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,9 +16,8 @@ import pytest
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.readers import documents, sections
-from bertforge.preprocessing.readers.formats import cut_file, parse_section
-from bertforge.preprocessing.readers.sections import ReadOptions
 from bertforge.preprocessing.settings import CorpusSettings
+from support.corpora import read
 
 DOCUMENTS = [
     ["The café opened in May. Nobody came.", "It closed again. The owner moved to Nîmes."],
@@ -77,25 +75,6 @@ SAVED_AS = {
     "xz": lambda text: lzma.compress(text.encode()),
     "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
-
-
-def read(path, section_size=None, dropped=None, **options):
-    found, options = [], ReadOptions(**options)
-    with mock.patch.object(sections, "SECTION_CHARACTERS", section_size or sections.SECTION_CHARACTERS):
-        for section in cut_file(path, options):
-            found += parse_section(section, options)
-            if dropped is not None:
-                dropped += section.dropped
-    return found
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(content, name="corpus"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import statistics
 
@@ -16,6 +17,7 @@ from bertforge.cli.config import compose_settings
 from bertforge.files.errors import UserError
 from bertforge.tasks.api import Bert
 from bertforge.tasks.commands import evaluate, predict
+from bertforge.tasks.data import examples
 from bertforge.tasks.data.rows import logits_of
 from bertforge.train.checkpoint.init import InitCheckpoint
 from bertforge.train.commands import finetune
@@ -30,6 +32,7 @@ pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 STOCK = {
     "classify": ("reviews.csv", transformers.BertForSequenceClassification),
+    "multilabel": ("topics.json", transformers.BertForSequenceClassification),
     "stsb": ("glue", transformers.BertForSequenceClassification),
     "ner": ("conll", transformers.BertForTokenClassification),
     "squad": ("squad", transformers.BertForQuestionAnswering),
@@ -63,7 +66,7 @@ def job(files, small_model):
 def runs(job, files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     frozen = ["freeze=true", "zero=3"]
-    lines = {task: job(task, "epochs=15") for task in STOCK} | {
+    lines = {task: job(task, f"epochs={40 if task == 'multilabel' else 15}") for task in STOCK} | {
         "glue": job("glue", "seeds=2", "epochs=2"),
         "cnn": job("classify", "head=cnn", "freeze=true", "epochs=30", f"dev={files}/reviews.csv"),
         "long": job("classify", "windows=true", "max_len=10", "epochs=15"),
@@ -94,7 +97,11 @@ def stock_logits(model, inputs):
 def test_each_head_learns_and_loads_in_its_stock_class(task, runs, job):
     scores = scores_of(runs / task)
     name = next(iter(scores["baseline"]))
-    assert scores[name] >= 95 and scores["baseline"][name] < 50 and not scores["constant_prediction"]
+    assert (
+        scores[name] >= 95
+        and scores["baseline"][name] < (67 if task == "multilabel" else 50)
+        and not scores["constant_prediction"]
+    )
 
     peer, report = STOCK[task][1].from_pretrained(runs / task / "model", output_loading_info=True)
     assert not any(report.values()), report
@@ -111,7 +118,7 @@ def test_training_on_two_ranks_matches_a_plain_transformers_loop(runs, job, tmp_
     """From models that have their heads, on targets that those have not seen."""
     more = ["steps=3", "log_every=1", "warmup=0", "optimizer.lr=1e-3", "optimizer.eps=1e-4", "micro_batch_tokens=150"]
     lines = {}
-    for stage, task in enumerate(("classify", "stsb", "ner", "choice")):
+    for stage, task in enumerate(("classify", "stsb", "ner", "choice", "multilabel")):
         peer = STOCK[task][1].from_pretrained(runs / task / "model")
         torch.nn.init.normal_(peer.classifier.weight, std=0.1, generator=torch.Generator().manual_seed(0))
         peer.save_pretrained(shutil.copytree(runs / task / "model", tmp_path / task))
@@ -130,6 +137,8 @@ def test_training_on_two_ranks_matches_a_plain_transformers_loop(runs, job, tmp_
             labels = torch.from_numpy(rows.targets_of(chosen))
             if task == "ner":
                 labels = pad_sequence(labels.where(labels >= 0, -100).split(rows.lengths[chosen].tolist()), True, -100)
+            if task == "multilabel":
+                labels = torch.tensor([[float(at in own) for at in range(3)] for own in labels.tolist()]).double()
             losses.append(peer(**stock_inputs(rows, chosen), labels=labels).loss)
             losses[-1].backward()
             torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
@@ -240,6 +249,41 @@ def test_predict_writes_a_row_for_each_and_no_formula(runs, files, tmp_path):
     spans = Bert(runs / "ner").predict(["the Object of  class body"])[0]["spans"]
     assert [(one["text"], one["label"]) for one in spans] == [("Object", "THING"), ("class body", "KIND")]
     assert Bert(runs / "choice").predict(["the name"], [["is of", "the list true", "the type"]])[0]["label"] == 1
+
+
+def test_several_labels_are_predicted_as_the_pipeline_of_transformers_does(runs, tmp_path):
+    texts = ["the true none", "the value"]
+    ours = Bert(runs / "multilabel").predict(texts)
+    assert [row["labels"] for row in ours] == [["NONE", "TRUE"], []]
+    stock = transformers.pipeline("text-classification", str(runs / "multilabel/model"), top_k=None, device="cpu")
+    for row, theirs in zip(ours, stock(texts), strict=True):
+        assert [row[f"p_{one['label']}"] for one in theirs] == pytest.approx([one["score"] for one in theirs], abs=1e-5)
+
+
+@pytest.mark.parametrize(("task", "run"), [("classify", "long"), ("multilabel", "multilabel"), ("ner", "ner")])
+def test_scores_are_the_same_when_few_examples_are_held_at_a_time(task, run, runs, files, tmp_path, monkeypatch):
+    job = [f"init={runs}/{run}", f"data={files}/{STOCK[task][0]}"]
+    evaluate.run(settings_of("evaluate", *job, f"out={tmp_path}/whole"))
+    monkeypatch.setattr(examples, "_LOGITS_AT_A_TIME", 40)
+    evaluate.run(settings_of("evaluate", *job, f"out={tmp_path}/parts"))
+    assert scores_of(tmp_path / "whole") == scores_of(tmp_path / "parts")
+
+
+@pytest.mark.parametrize(
+    ("task", "columns", "first"),
+    [
+        ("classify", 'text from "review"; label from "sentiment"; not read: "product"', r'true \[SEP\]\n  -> "good"'),
+        ("stsb", 'text from "sentence1", "sentence2"; label from "score"', r"\[SEP\] .* \[SEP\]\n  -> 0"),
+        ("multilabel", 'topics.json, list "valid"', r"\[SEP\]\n  -> none"),
+        ("ner", 'words from "1"; tags from "3"; not read: "2"', r"\w+/O .*/B-"),
+        ("squad", 'question from "question"; context from "context"', r"-> no answer in this window"),
+        ("choice", 'endings from "ending0", "ending1", "ending2"', r"true \[SEP\](\n.*){2}\n  -> number 1 of these 3"),
+    ],
+)
+def test_every_task_shows_its_columns_and_its_first_example(task, columns, first, job, small_model, caplog):
+    caplog.set_level("INFO")
+    TaskJob.prepare(settings_of("finetune", *job(task)), InitCheckpoint.open(str(small_model)))
+    assert columns in caplog.text and re.search(rf"first example:\n  \[CLS\] .*\n?.*{first}", caplog.text), caplog.text
 
 
 def test_what_would_give_a_wrong_score_is_refused(runs, job, files, small_model):
