@@ -6,7 +6,7 @@ READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick lint docs kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
-.PHONY: convergence recipe ablation adaptation gpu-check gpu-wheels
+.PHONY: class-memory convergence recipe ablation adaptation gpu-check gpu-wheels
 
 install: $(READY)
 
@@ -71,6 +71,9 @@ task-scores: $(READY)
 
 embed-memory: $(READY)
 	.venv/bin/python -m benchmarks.embed_memory "$(CORPUS)" $(ARGS)
+
+class-memory: $(READY)
+	.venv/bin/python -m benchmarks.class_memory $(ARGS)
 
 # Each keeps its runs, figures and plot in runs/learning, and goes on from there.
 convergence recipe ablation adaptation: $(READY)

@@ -58,6 +58,8 @@ def _in_pretraining(settings: PretrainSettings, lengths: int) -> Iterator[Unused
 
 
 def _in_preprocessing(settings: CorpusSettings) -> Iterator[Unused]:
+    if isinstance(settings, VocabSettings):
+        yield [f"sources.{name}.language" for name in settings.sources], "vocab finds no sentences", _LEAVE_OUT
     if isinstance(settings, VocabSettings) and not settings.extend:
         yield ["new_words"], "a new vocabulary is trained", "Set size, or name the vocabulary to add to with extend."
     if isinstance(settings, VocabSettings) and settings.words:

@@ -35,7 +35,7 @@ def _plain_line_ends(text: str) -> str:
 def _guess_encoding(sample: bytes) -> str:
     import charset_normalizer
 
-    # The library goes by how a text looks, and takes UTF-8 with a few symbols in it, such as − or ✓, for cp1252.
+    # The library goes by how a text looks, and takes UTF-8 with a few symbols in it, such as ± or ✓, for cp1252.
     text = sample.decode("utf-8", "ignore")
     sound, bad = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
     if bad <= sound and "\0" not in text[:100]:
@@ -61,12 +61,12 @@ class TextFile:
             )
 
     def doubt(self) -> str | None:
-        """What to tell the user if the encoding is a guess that the bytes cannot confirm."""
+        """What to say of the file if the encoding is a guess that the bytes cannot confirm."""
         if not self._is_guessed or self.encoding in ("utf-8", "utf-16", "utf-32"):
             return None
         words = [word for word in self.start.split() if not word.isascii()]
         shown = ", ".join(f'"{word[:20]}"' for word in list(dict.fromkeys(words))[:6])
-        return f"{self.path} is not UTF-8. As {self.encoding} it has {shown}: if that looks wrong, set encoding=..."
+        return f"is not UTF-8. As {self.encoding} it has {shown}: if that looks wrong, set encoding=..."
 
     def blocks(self) -> Iterator[str]:
         """The whole text, with every line end as LF."""

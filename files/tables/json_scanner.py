@@ -20,7 +20,8 @@ _FIRST_KEY = re.compile(r'\{\s*("[^"\n]{0,100}")\s*:')
 
 def describe(error: Exception, where: str = "") -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at {where}column {error.colno}). Mend or remove the record."
+        cause = f"{error.msg.removesuffix(' at')} at {where}column {error.colno}"
+        return f"not valid JSON ({cause}). Mend or remove the record."
     return "the record is nested too deeply. Remove it."
 
 

@@ -18,6 +18,7 @@ from bertforge.files.checksums import checked_source
 from bertforge.files.errors import UserError
 from bertforge.files.locks import exclusive
 from bertforge.preprocessing.corpus import splits
+from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
 from bertforge.preprocessing.corpus.report import CorpusReport, check_usable
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkPlanner
@@ -184,7 +185,7 @@ def run(settings: PreprocessSettings) -> None:
     out = Path(settings.out).expanduser()
     outputs.visible_entries(out)
     runners.check_runner(settings)
-    corpus = find_corpus(settings)
+    check_reading_keys(corpus := find_corpus(settings))
     tokenizer = load_tokenizer(checked_source(settings.tokenizer, "tokenizer"))
     with exclusive(out):
         _build(corpus, settings, tokenizer, out)

@@ -14,6 +14,7 @@ from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.text import read_lines
 from bertforge.preprocessing.corpus.counts import ReadCounts
+from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
 from bertforge.preprocessing.corpus.report import passed_over
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkPlanner
@@ -61,7 +62,7 @@ class _Sample:
 def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> _Sample:
     """`tokenizer` finds the words. Each source counts by its weight, whatever its size."""
     runners.check_runner(settings)
-    corpus = find_corpus(settings)
+    check_reading_keys(corpus := find_corpus(settings))
     sizes = [corpus.text_size(source) for source in range(len(corpus.source_names))]
     sample = min(settings.sample_mb * 1e6, sum(sizes))
     wanted = [

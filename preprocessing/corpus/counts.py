@@ -1,6 +1,7 @@
 """What was read and what was left out, counted by each work item and summed by the job."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from bertforge.files.errors import UserError
 from bertforge.files.tables.delimited import ABOVE_HEADER
 from bertforge.files.tables.records import listed, visible_length
 from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
@@ -20,7 +20,6 @@ from bertforge.preprocessing.readers.formats import parse_section
 from bertforge.preprocessing.readers.sections import BROKEN_FILES, BROKEN_RECORDS, Layout, Section
 
 _FAULTS_SHOWN, _FILES_SHOWN = 10, 5
-_TABLES = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
 
 
 @dataclass
@@ -33,6 +32,7 @@ class FileCounts:
     unread: Counter[str] = field(default_factory=Counter)  # prose, by its field or the reason
     is_damaged: bool = False
     doubt: str | None = None
+    name: str = ""
 
     @classmethod
     def of(cls, section: Section, documents: list[Document]) -> "FileCounts":
@@ -55,7 +55,7 @@ class FileCounts:
         unread = [name for name, size in self.unread.most_common(3) if size > 0.01 * self.read]
         where = f"; not read: {listed(unread)}" if unread else ""
         damage = " before the damage" if self.is_damaged else ""
-        return f"{self.layout.path}: kept {math.floor(1000 * self.share) / 10:g}% of its text{damage}{where}"
+        return f"{self.name}: kept {math.floor(1000 * self.share) / 10:g}% of its text{damage}{where}"
 
 
 @dataclass
@@ -74,13 +74,16 @@ class ReadCounts:
 
     @classmethod
     def sum(cls, parts: Iterable["ReadCounts"], corpus: Corpus) -> "ReadCounts":
-        """Of the whole corpus. Stops the job if a guess or a key has proved wrong."""
+        """Of the whole corpus. Stops the job if a guess has proved wrong."""
         total = cls()
         for part in parts:
             total._add(part)
+        # Names within the corpus, so that the report is the same wherever that lies.
+        folder = os.path.commonpath([os.path.abspath(file.path.parent) for file in corpus.files])
         for index, counts in total.files.items():
             _check_guessed_field(corpus.files[index], counts)
-        _check_keys_were_used(corpus, total.files)
+            counts.name = os.path.relpath(corpus.files[index].path, folder)
+        total.dropped["empty files"] += sum(not file.size for file in corpus.files)
         return total
 
     def read(self, item: WorkItem) -> Iterator[tuple[CorpusFile, list[Document]]]:
@@ -102,13 +105,13 @@ class ReadCounts:
         lines += map(str, least[:_FILES_SHOWN])
         if others := least[_FILES_SHOWN:]:
             lines.append(f"{len(others):,} more files kept {math.floor(100 * others[0].share)}% or more")
-        lines += [f"left out: {count:,} {reason}" for reason, count in sorted(self.dropped.items())]
+        lines += [f"left out: {count:,} {reason}" for reason, count in sorted(self.dropped.items()) if count]
         for key, count in sorted(self.changed.items()):
             lines.append(f"changed: {CHANGES[key].format(count)} (clean.{key}=false turns this off)")
         return lines
 
     def doubts(self) -> list[str]:
-        doubts = [counts.doubt for _, counts in sorted(self.files.items()) if counts.doubt]
+        doubts = [f"{counts.name} {counts.doubt}" for _, counts in sorted(self.files.items()) if counts.doubt]
         more = f"{len(doubts) - _FILES_SHOWN:,} more files are not UTF-8 either"
         return [*doubts[:_FILES_SHOWN], *[more] * (len(doubts) > _FILES_SHOWN)]
 
@@ -118,22 +121,6 @@ def _check_guessed_field(file: CorpusFile, counts: FileCounts) -> None:
     others = Counter({name: size for name, size in counts.unread.items() if name not in (BROKEN_RECORDS, ABOVE_HEADER)})
     if counts.layout.text_field and file.options.text_field == "auto" and others.total() > counts.read:
         raise unclear_field(file.path, others + Counter({counts.layout.text_field: counts.read}))
-
-
-def _check_keys_were_used(corpus: Corpus, files: dict[int, FileCounts]) -> None:
-    needs = {
-        "text_field": ("has fields or columns", lambda layout: layout.format in _TABLES),
-        "separator": ("is CSV or TSV", lambda layout: layout.format in ("csv", "tsv")),
-        "header": ("is CSV or TSV", lambda layout: layout.format in ("csv", "tsv")),
-        "encoding": ("is a text file", lambda layout: layout.encoding),
-    }
-    for key, (need, has_effect) in needs.items():
-        values = {index: getattr(corpus.files[index].options, key) for index in files}
-        used = {values[index] for index, counts in files.items() if counts.is_damaged or has_effect(counts.layout)}
-        if unused := sorted(set(values.values()) - used - {"auto", "utf-8"}):
-            raise UserError(
-                f"{key}={unused[0]} has no effect, as no file that it is for {need}. Leave it out, or set format=."
-            )
 
 
 @dataclass

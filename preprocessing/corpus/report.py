@@ -87,7 +87,7 @@ class CorpusReport:
             "unigram_loss": round(float(ordinary @ np.log(ordinary.sum() / ordinary) / ordinary.sum()), 4),
             "train_tokens": table.tokens(TRAIN),
             "validation_tokens": table.tokens(VALIDATION),
-            "left_out": dict(sorted(self.read_counts.dropped.items())),
+            "left_out": dict(sorted((+self.read_counts.dropped).items())),
             "sources": {name: self._source(source) for source, name in enumerate(self.corpus.source_names)},
         }
 

@@ -24,9 +24,9 @@ def _tokens_a_byte(file: CorpusFile, tokenizer: Tokenizer) -> float:
     if file.text_size >= _WORTH_SAMPLING:
         with suppress(UserError, StopIteration), closing(cast(Any, cut_file(file.path, file.options))) as sections:
             section = next(sections)
-            if section.text:
+            if size := len(section.text.encode()):
                 paragraphs = [paragraph for document in parse_section(section, file.options) for paragraph in document]
-                return len(tokenizer.encode(paragraphs)[0]) / len(section.text.encode())
+                return len(tokenizer.encode_corpus(paragraphs)[0]) / size
     return _USUAL_TOKENS_A_BYTE
 
 

@@ -81,6 +81,12 @@ def _could_be_label(sample: Sample, name: str, numeric: bool) -> bool:
     return not is_counter and sum(map(is_number, values)) > 0.8 * len(values)
 
 
+def _is_rival(sample: Sample, name: str) -> bool:
+    """To a sentiment or a category. A product or an author is none: it has many values, or codes such as p17."""
+    are_codes = all(re.fullmatch(r"[A-Za-z]+[-_]?\d+", str(value)) for value in sample.values(name))
+    return sample.distinct(name) <= _FEW_CLASSES and not are_codes
+
+
 def find_label(
     sample: Sample, told: str | None, taken: Sequence[str | None], numeric: bool = False, usual: Sequence[str] = LABELS
 ) -> str:
@@ -99,9 +105,8 @@ def find_label(
         found = stated
     elif not fitting:  # too few rows to tell, or no labels: what follows says which
         found = stated or topics
-    elif set(topics) & set(fitting):  # a product or an author, with its many values, is no rival to a sentiment
-        found = [name for name in fitting if name in topics or numeric or sample.distinct(name) <= _FEW_CLASSES]
-        found = stated + found
+    elif set(topics) & set(fitting) and not numeric:
+        found = stated + [name for name in fitting if name in topics or _is_rival(sample, name)]
     else:
         found = stated + fitting
     if len(found) == 1:

@@ -29,7 +29,7 @@ def open_plain_text(path: Path, settings: TextSettings, tabs_make_a_table: bool 
     if len(cells) > 1 and any(find_name(cells, name) for name in _HEADER_NAMES):
         return None
     if doubt := file.doubt():
-        log.warning(doubt)
+        log.warning("%s %s", path, doubt)
     return file
 
 

@@ -63,7 +63,7 @@ class Sample:
         self._judged = random.Random(0).sample(self.rows, min(len(self.rows), _JUDGED_ROWS))
         self.names = list(dict.fromkeys(name for fields in (*self.rows[:100], *self._judged) for name in fields))
         if doubt := table.file and table.file.doubt():
-            log.warning(doubt)
+            log.warning("%s %s", table.path, doubt)
 
     @cached_property
     def nested_names(self) -> list[str]:

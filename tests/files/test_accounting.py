@@ -95,7 +95,7 @@ def random_table(seed, form, folder):
     """(the file, the sound records' texts and labels, how many are damaged, the encoding to name)"""
     rng = random.Random(f"{form} {seed}")
     text_name, label_name = rng.choice(["text", "Body", "remarks"]), rng.choice(["label", "Class", "mood"])
-    names = rng.sample(["id", "when", "score_id"], rng.randint(0, 2)) + [text_name, label_name]
+    names = [*rng.sample(["id", "when", "score_id"], rng.randint(0, 2)), text_name, label_name]
     rng.shuffle(names)
     count, rate = rng.randint(20, 150), rng.choice([0, 0.03, 0.1])
     damages = [

@@ -274,14 +274,12 @@ def test_a_job_that_an_older_release_left_unfinished_starts_afresh(corpus, vocab
 
 
 def test_a_changed_corpus_does_not_resume_from_the_old_ones_files(corpus, vocab, tmp_path, monkeypatch):
-    (tmp_path / "text").write_text("the first one\n\nthe second one\n")
+    (path := tmp_path / corpus.name).write_text('{"text": "the first one"}\n{"text": "the second one"}\n')
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shard_job, "_write_shards", mock.Mock(side_effect=KeyboardInterrupt))
-        preprocess(tmp_path / "text", tmp_path / "out", vocab)
-    shutil.copy(corpus, tmp_path / "text")
-    assert contents(preprocess(tmp_path / "text", tmp_path / "out", vocab)) == contents(
-        preprocess(corpus, tmp_path / "new", vocab)
-    )
+        preprocess(path, tmp_path / "out", vocab)
+    shutil.copy(corpus, path)
+    assert contents(preprocess(path, tmp_path / "out", vocab)) == contents(preprocess(corpus, tmp_path / "new", vocab))
 
 
 def test_hugging_face_datasets_loads_the_shards(shards, tmp_path):

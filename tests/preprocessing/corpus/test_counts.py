@@ -5,6 +5,7 @@ import pytest
 
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.corpus.counts import ReadCounts
+from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkItem
 from bertforge.preprocessing.settings import CorpusSettings
@@ -19,6 +20,7 @@ def write_lines(path, records):
 
 def counts_of(path, **keys):
     corpus, counts = find_corpus(CorpusSettings([str(path)], "out", **keys)), ReadCounts()
+    check_reading_keys(corpus)
     list(counts.read(WorkItem(corpus.files, path.parent)))
     return ReadCounts.sum([counts], corpus)
 
@@ -33,7 +35,7 @@ def test_the_report_has_the_share_kept_of_every_file_and_each_change(vocab, tmp_
     report, share = (tmp_path / "out/report.txt").read_text(), 'more.jsonl: kept 75% of its text; not read: "teaser"'
     assert share in run.stderr and "3 more files kept 100% or more" in run.stderr
     assert "changed: mended the garbled letters of 1 paragraphs (clean.letters=false turns this off)" in report
-    listed = report.partition("every file:\n")[2].replace(f"{corpus}/", "").splitlines()
+    listed = report.partition("every file:\n")[2].splitlines()
     assert listed[1:] == [*(f"{at}.txt: kept 100% of its text" for at in range(1, 7)), share]
 
 

@@ -102,7 +102,8 @@ def test_backslashes_stay_unless_they_are_stored_line_breaks(save):
 
 
 BOOK = "*** START OF THE PROJECT GUTENBERG EBOOK TIDES ***\n\nIt was _late_.\n"
-EXTRACTED = '<doc id="3" title="Ulm">\nUlm\n__TOC__\nUlm (, ) lies low.&lt;ref name=a&gt;B.&lt;/ref&gt; R&amp;amp;D formula_7\n</doc>'
+LEFTOVERS = "__TOC__\nUlm (, ) lies low.&lt;ref name=a&gt;B.&lt;/ref&gt; R&amp;amp;D formula_7"
+EXTRACTED = f'<doc id="3" title="Ulm">\nUlm\n{LEFTOVERS}\n</doc>'
 WRAPPED = textwrap.fill(" ".join(TEXTS), 60)
 
 
