@@ -12,6 +12,7 @@ from bertforge.tasks.settings import TaskSettings, TextSettings
 
 log = logging.getLogger(__name__)
 
+_BETWEEN_NAMES = re.compile(r"[,;|\t](?: (?=\w+(?:$|[,;|]))|(?=\S))")
 _HEADER_NAMES = (*TEXT_NAMES, "sentence1", "premise", "question", "id", "label", "word", "token", "tokens")
 
 
@@ -24,8 +25,8 @@ def open_plain_text(path: Path, settings: TextSettings, tabs_make_a_table: bool 
     first = [line for line in file.start.split("\n", 50)[:50] if line.strip()]
     if tabs_make_a_table and sum("\t" in line.strip() for line in first) > len(first) / 2:
         return None
-    # A header has no space after its commas, as a sentence has.
-    cells = [cell.strip('"') for line in first[:1] for cell in re.split(r"[,;|\t](?=\S)", line.strip())]
+    # A header that names a usual column, and is no sentence that happens to start with that word.
+    cells = [cell.strip('"') for line in first[:1] for cell in _BETWEEN_NAMES.split(line.strip())]
     if len(cells) > 1 and any(find_name(cells, name) for name in _HEADER_NAMES):
         return None
     if doubt := file.doubt():

@@ -110,8 +110,8 @@ class ChoiceTask:
             return 0
         if ("0" in labels) != (str(count) in labels):
             return int("0" not in labels)
-        if named or not any(map(str.isdecimal, labels)):
-            return int(bool(named))
+        if named:
+            return 1
         raise UnclearError(
             f"{data.name}: its answers could count from 0 or from 1. Set answers_from=0 or answers_from=1."
         )
@@ -128,7 +128,9 @@ class ChoiceTask:
         if is_text:  # each label is the right ending itself
             data.convert_targets(lambda example: places(example)[0], False)
             return
-        first = self._first = self._first_number(data, endings) if self._first is None else self._first
+        if self._first is None and any(map(str.isdecimal, labels)):
+            self._first = self._first_number(data, endings)
+        first = self._first or 0
         data.convert_targets(lambda example: _index(example.target, example.texts[1:], first), self._settings.skip_bad)
         data.read_as += f", answers from {first}" * any(map(str.isdecimal, labels))
 

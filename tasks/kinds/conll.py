@@ -27,6 +27,8 @@ def _is_conll(lines: list[str], rows: list[list[str]], width: int, labelled: boo
         return not most(any(cell.count(" ") > 1 for cell in cells) for cells in rows)  # or a row is a sentence
     if most(bool(re.search(r"[^\s\d][,;]\S|^[,;]|\d[,;][^\s\d]", line)) for line in lines):
         return False  # CSV
+    if most(len(cells) > 1 and all(len(cell) > 1 and cell[-1] in ",;" for cell in cells[:-1]) for cells in rows):
+        return False  # CSV with a space after each comma
     last = {cells[-1] for cells in rows}
     has_tags = labelled or entities.are_entities(last) or last <= entities.OUTSIDE or len(last) < len(rows) / 4
     return most(len(cells) == width for cells in rows) and (width == 1 or has_tags)

@@ -1,13 +1,14 @@
 """Any number of labels for a text or a pair. Each has a probability of its own, and is given if that is over a half."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertforge.files.errors import UserError
-from bertforge.files.tables.records import MISSING, listed, value_of
+from bertforge.files.tables.records import MISSING, find_name, listed, value_of
 from bertforge.kernels.cross_entropy.torch_op import IGNORED
 from bertforge.model.config import Head
 from bertforge.tasks.data import cells, columns
@@ -18,23 +19,31 @@ from bertforge.tasks.data.sample import Sample
 from bertforge.tasks.kinds import classes, metrics
 from bertforge.tasks.kinds.sentences import SentenceTask
 
-_YES, _NO = {"1", "true", "yes", "y", "x", "t"}, {"0", "false", "no", "n", "", "f"}
+_YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+_BITS = {"0", "1", "True", "False"}
 _LIST_NAMES = (*columns.LABELS, "tags", "categories", "topics", "classes", "codes", "genres")
 _UNLABELLED = ""
 
 
-def _are_flags(values: Iterable[Any]) -> bool:
-    return all(cells.plain_label(value).casefold() in _YES | _NO for value in values)
+class _Joined(NamedTuple):
+    """A cell's text, until the whole column shows what parts its labels."""
+
+    text: str
+
+
+def _is_flag(value: Any) -> bool:
+    return cells.plain_label(value).casefold() in _YES | _NO
 
 
 def _flagged(flags: dict[str, Any]) -> tuple[str, ...]:
-    if wrong := [name for name, value in flags.items() if not _are_flags([value])]:
+    if wrong := [name for name, value in flags.items() if not _is_flag(value)]:
         raise ValueError(f'"{wrong[0]}" is "{str(flags[wrong[0]])[:40]}", and not 0 or 1. Mend the row.')
-    return tuple(name for name, value in flags.items() if cells.plain_label(value).casefold() in _YES)
+    return tuple(str(name) for name, value in flags.items() if cells.plain_label(value).casefold() in _YES)
 
 
 class MultilabelTask(SentenceTask):
     _named: tuple[str, ...] = ()  # the labels that the file's layout gives, whether or not a row has them
+    _mark: str | None = None  # between the labels of a cell
 
     def _is_missing(self, value: Any) -> bool:
         """An empty cell is not: it says that no label applies."""
@@ -43,70 +52,64 @@ class MultilabelTask(SentenceTask):
             return True
         return bool(label) and (label == "-1" or is_spelt_as_missing(label) if told == ["auto"] else label in told)
 
+    def _holds_flags(self, sample: Sample, name: str) -> bool:
+        """A few other values do not count against it, so that they get an error."""
+        values = [value for value in sample.values(name) if not self._is_missing(value)]
+        return sum(map(_is_flag, values)) > 0.8 * len(values) if values else sample.distinct(name) > 1
+
     def _find_label(self, sample: Sample, told: str | None, taken: list[str | None]) -> str:
-        others = [name for name in sample.names if name not in taken]
-        flags = [
-            name
-            for name in others
-            if not any(isinstance(value, list | dict) for value in sample.values(name))
-            and _are_flags(value for value in sample.values(name) if not self._is_missing(value))
-        ]
-        if not told and len(flags) > 1 and not sample.first_known(_LIST_NAMES, set(others) - set(flags)):
-            return "+".join(flags)
-        lists = [
-            name for name in others if any(isinstance(cells.unpacked(one), list | dict) for one in sample.values(name))
-        ]
-        named = [name for name in others if sample.first_known(_LIST_NAMES, [name])]
-        if not told and len(found := [name for name in lists if name in named] or lists + named or others) == 1:
-            return found[0]
+        if not told:
+            others = [name for name in sample.names if name not in taken]
+            flags = [name for name in others if self._holds_flags(sample, name)]
+            named = [name for name in others if name not in flags and find_name(_LIST_NAMES, name)]
+            lists = [
+                name for name in others if any(isinstance(cells.unpacked(x), list | dict) for x in sample.values(name))
+            ]
+            if len(flags) > 1 and not named:
+                return "+".join(flags)
+            if len(found := [name for name in lists if name in named] or lists + named or others) == 1:
+                return found[0]
         return columns.find_label(sample, told, taken, usual=_LIST_NAMES)
 
     def _label_cell(self, fields: dict[str, Any], name: str) -> Any:
-        """The row's labels, or its 0s and 1s, as a tuple."""
         value = cells.unpacked(value_of(fields, name))
         if value is MISSING and "+" in name:
             value = {part: cells.cell(fields, part) for part in name.split("+")}
         if isinstance(value, dict):
             self._named = self._named or tuple(map(str, value))
-            return (
-                _UNLABELLED
-                if any(map(self._is_missing, value.values()))
-                else _flagged({str(key): one for key, one in value.items()})
-            )
+            return _UNLABELLED if any(map(self._is_missing, value.values())) else _flagged(value)
         if isinstance(value, list):
             if any(isinstance(one, list | dict) for one in value):
                 raise ValueError(f'"{name}" holds more than labels. Mend the row, or set label_column={name}.FIELD.')
             return tuple(filter(None, map(cells.plain_label, value)))
-        return _UNLABELLED if self._is_missing(value) else (cells.plain_label(value).strip("[]"), None)
+        return _UNLABELLED if self._is_missing(value) else _Joined(cells.plain_label(value).strip("[]"))
+
+    def _split_cells(self, data: Dataset) -> None:
+        """By one mark for the whole column, as a label may have a comma in it where semicolons part them."""
+        joined = [example.target.text for example in data.examples if isinstance(example.target, _Joined)]
+        marks = [*";|\n,", *[" "] * all(re.fullmatch(r"[\d ]*", cell) for cell in joined)]
+        self._mark = self._mark or next((mark for mark in marks if any(mark in cell for cell in joined)), None)
+
+        def parts(example: Example) -> tuple[str, ...]:
+            if not isinstance(example.target, _Joined):
+                return example.target
+            return tuple(filter(None, map(cells.plain_label, example.target.text.split(self._mark or ";"))))
+
+        data.convert_targets(parts, False)
 
     def _finish_labels(self, data: Dataset, sample: Sample) -> None:
         data.drop_unlabelled({_UNLABELLED})
-        joined = [example.target[0] for example in data.examples if example.target[-1:] == (None,)]
-        # One mark for the whole column, as a label may have a comma in it where semicolons part them.
-        mark = next((mark for mark in (";", "|", "\n", ",") if any(mark in cell for cell in joined)), None)
-        is_spaced = all(re.fullmatch(r"[\d ]*", cell) for cell in joined)
-
-        def parts(example: Example) -> tuple[str, ...]:
-            if example.target[-1:] != (None,):
-                return example.target
-            split = example.target[0].split(mark) if mark or is_spaced else example.target[:1]
-            return tuple(filter(None, map(cells.plain_label, split)))
-
-        data.convert_targets(parts, False)
-        lengths = [len(example.target) for example in data.examples]
-        width, names = max(set(lengths), key=lengths.count), self._settings.label_names
-        # Lists of numbers from 0 and 1 alone would not all be equally long.
-        is_hot = width > 1 and not self._named and all(_are_flags(one.target) for one in data.examples)
-        if is_hot and lengths.count(width) > 0.9 * len(lengths):
-            known = self._classes if len(self._classes) == width else tuple(map(str, range(width)))
-            self._named = tuple(names) or known
-            data.convert_targets(self._from_multi_hot, self._settings.skip_bad)
-        elif names := names or sample.table.class_names.get(data.label_column or "", []):
-            self._named = tuple(names)
-            data.convert_targets(
-                lambda example: tuple(cells.named_label(label, names) for label in example.target),
-                self._settings.skip_bad,
-            )
+        self._split_cells(data)
+        names, skip_bad = tuple(self._settings.label_names), self._settings.skip_bad
+        # Lists of the indexes 0 and 1 would not nearly all be equally long.
+        widths = Counter(len(example.target) if _BITS.issuperset(example.target) else 0 for example in data.examples)
+        ((width, count),) = widths.most_common(1)
+        if width > 1 and count > 0.9 * len(data):
+            self._named = names or self._named or self._classes or tuple(map(str, range(width)))
+            data.convert_targets(self._from_multi_hot, skip_bad)
+        elif names := names or tuple(sample.table.class_names.get(data.label_column or "", ())):
+            self._named = names
+            data.convert_targets(lambda one: tuple(cells.named_label(label, names) for label in one.target), skip_bad)
 
     def _from_multi_hot(self, example: Example) -> tuple[str, ...]:
         if len(example.target) != len(self._named):

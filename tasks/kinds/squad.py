@@ -92,6 +92,8 @@ def read_squad(path: Path, part: str | None, settings: TaskSettings, labelled: b
             texts = cells.text_cell(fields, question), cells.text_cell(fields, context)
             if problem := table.file and table.file.undecoded(f"{fields.get(question)}{fields.get(context)}"):
                 raise ValueError(problem)
+            if answers and not all(map(str.strip, texts)):
+                raise ValueError("the question or its context is empty. Mend the row.")
             target = _answers(fields, answers, texts[1]) if answers else None
         except (ValueError, TypeError, AttributeError) as error:
             which = fields.get(name or "") or listed([cells.plain_text(fields.get(question))])
@@ -108,7 +110,10 @@ def read_squad(path: Path, part: str | None, settings: TaskSettings, labelled: b
     data = new_dataset(
         sample, question=[question], context=[context], answers=[answers, offsets, impossible], id=[name]
     )
-    return collect(data, sample.records, to_example, settings.skip_bad)
+    collect(data, sample.records, to_example, settings.skip_bad)
+    if unanswerable := sum(example.target == () for example in data.examples):
+        data.read_as += f", {unanswerable:,} questions with no answer"
+    return data
 
 
 def _words(text: str) -> list[str]:

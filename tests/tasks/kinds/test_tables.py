@@ -218,6 +218,12 @@ def test_several_labels_are_read_in_every_form(columns, keys, table):
     task = catalogue.make_task("multilabel", TaskSettings(**keys))
     data = task.read(table(text=TEXTS, **columns), True)
     assert targets(data) == SETS * 6 and task.new_head(data).labels == tuple(NAMES)
+    assert targets(task.read(table(name="dev.csv", text=OTHERS, **columns), True)) == SETS * 6
+
+
+def test_a_stray_value_among_flags_is_an_error_and_costs_no_column(table):
+    with pytest.raises(UserError, match='line 25: "sky" is "maybe"'):
+        read("multilabel", table(text=TEXTS, sand=[0, 1], sea=[1, 0, 0], sky=[0] * 23 + ["maybe"]))
 
 
 def test_a_null_is_no_empty_list_of_labels(save):

@@ -46,6 +46,7 @@ FORMS = {
     "a nested level": by_word("{n}\t{word}\t{tag}\tO").replace("Quay\tI-LOC\tO", "Quay\tI-LOC\tB-PART"),
     "a document's name first": by_word("doc7 {n} {word} NN B-NP {tag}"),
     "csv": by_word('"{word}",{tag}', "word,tag\n", ",\n"),
+    "spaces after semicolons": by_word("{word}; {tag}", "word; tag\n").replace(",; ", '","; '),
     "semicolons": by_word("{word};{tag}", "word;tag\n"),
     "sentence numbers": WORDS.to_csv(index=False),
     "numbers at the first words": WORDS.assign(
