@@ -13,6 +13,7 @@ from bertforge.files.errors import UserError
 UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that the encoding does not allow is read
 LONGEST_RECORD = 1 << 26  # characters
 TOO_LONG = f"the record is over the limit of {LONGEST_RECORD:,} characters. Split it."
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _SAMPLE_BYTES = 1 << 21
 # Given every encoding to choose from, the library takes most English and French books in Latin-1 for cp1250.
 _GUESSED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -53,8 +54,8 @@ class TextFile:
         self.encoding = check_encoding(_guess_encoding(sample) if self._is_guessed else encoding)
         self.start = _plain_line_ends(sample.decode(self.encoding, "replace"))  # what the file is judged by
         self.position = 0  # how far reading has come in the file as it is stored
-        controls = re.findall(r"[\x00-\x08\x0e-\x19]", self.start[:20_000])
-        if self._is_guessed and (sample.startswith(b"%PDF-") or len(controls) > 0.01 * len(self.start[:20_000])):
+        controls = _CONTROL.findall(self.start, 0, 4000)
+        if self._is_guessed and (sample.startswith(b"%PDF-") or len(controls) > 0.01 * len(self.start[:4000])):
             raise UserError(
                 f"{path}: this is a binary file, such as a zip, tar, Office or PDF file, and not text. "
                 "Unpack it, save it as CSV or plain text, or leave it out."

@@ -48,6 +48,8 @@ class Scanner:
 
     def peek(self) -> str:
         """The next character that is no space; empty at the end."""
+        if (mark := self._text[self._at : self._at + 1]) > " ":
+            return mark
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():

@@ -1,10 +1,12 @@
 """What the readers of tables share: a table and its records, finding a field in one, and measuring its prose."""
 
+import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ SPLIT_WORDS = {
     "test": {"test", "testb"},
 }
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "\x1f"}
-_DEEPEST_NAME = 8
+_LEVELS_MEASURED = 16
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Table:
         return f"{self.path}, {self.unit} {number}"
 
 
+@lru_cache(maxsize=1 << 12)
 def plain_name(name: str) -> str:
     """A column's name without its letter case and word separators."""
     return re.sub(r"[\s_-]+", "", name).casefold()
@@ -136,17 +139,20 @@ def visible_length(text: str) -> int:
     return len(text) - text.count(" ") - text.count("\n")
 
 
+def _add_prose(sizes: Counter[str], values: Iterable[tuple[str, Any]], outer: str, depth: int) -> None:
+    for name, value in values:
+        kind = type(value)
+        if kind is str:
+            if (" " in value or not value.isascii()) and PROSE.search(value, 0, 1000):
+                sizes[outer + name] += visible_length(value)
+        elif kind is dict and depth:
+            _add_prose(sizes, value.items(), f"{outer}{name}." if outer or name else "", depth - 1)
+        elif kind is list and depth and value and type(value[0]) not in (int, float):
+            _add_prose(sizes, zip(itertools.repeat(name), value), outer, depth - 1)
+
+
 def prose_sizes(values: Iterable[Any], name: str = "") -> Counter[str]:
     """The characters of running text in the records, by the names that `value_of` takes."""
     sizes: Counter[str] = Counter()
-    waiting = [(name, value) for value in values][::-1]
-    while waiting:
-        name, value = waiting.pop()
-        if isinstance(value, str):
-            if PROSE.search(value, 0, 1000):
-                sizes[name] += visible_length(value)
-        elif isinstance(value, dict) and name.count(".") < _DEEPEST_NAME:
-            waiting += [(f"{name}.{key}" if name else key, inner) for key, inner in reversed(value.items())]
-        elif isinstance(value, list) and value and not isinstance(value[0], int | float):
-            waiting += [(name, inner) for inner in value]
+    _add_prose(sizes, zip(itertools.repeat(name), values), "", _LEVELS_MEASURED)
     return sizes

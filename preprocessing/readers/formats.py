@@ -49,7 +49,7 @@ def _is_table(file: TextFile, sample: str, options: ReadOptions) -> bool:
     wanted = (*TEXT_NAMES, *options.table.names)
     first_cells = re.findall(r"""(?m)(?:^|(?<=[,;|\t])) *"?([^,;|\t\n"]{1,60}?)"? *(?=$|[,;|\t])""", sample[:500])
     is_named = any(find_name(first_cells, name) for name in wanted)
-    if not (is_named or re.search(r"\S\t+\S", sample[:2000])) or re.search(r"(?m)^\|? ?:?-{3,}:? ?\|", sample):
+    if not (is_named or re.search(r"\t(?<=\S\t)\t*\S", sample[:2000])) or re.search(r"(?m)^\|? ?:?-{3,}:? ?\|", sample):
         return False  # the last is a table in Markdown, which is part of a text
     if options.separator != "auto":
         return True
@@ -65,7 +65,7 @@ def _markup(file: TextFile, sample: str) -> str | None:
     """The name of the file's markup. A text with a few tags in it, as Markdown may have, has none."""
     if sample.startswith("{\\rtf"):
         return "RTF"
-    tagged = sum(len(line) for line in sample.split("\n") if TAG.search(line))
+    tagged = sum(len(line) for line in sample.split("\n") if "<" in line and TAG.search(line))
     is_named = bool({".html", ".htm", ".xhtml", ".xml"} & {suffix.lower() for suffix in file.path.suffixes})
     is_declared = re.match(r"(?is)(<!--.*?-->\s*)?(<\?xml|<!doctype|<html)", sample)
     is_enclosed = sample.startswith("<") and (tagged > len(sample) / 2 or len(TAG.findall(sample)) > len(sample) / 500)

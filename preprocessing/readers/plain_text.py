@@ -15,7 +15,7 @@ _BLANK_LINE = r"\n[^\S\n]{0,150}\n"
 _LONGEST_USUAL_PARAGRAPH = 2000  # characters, on average
 _BOOK_DOCUMENT = 16_000  # characters, about a chapter
 _SENTENCE_END = re.compile(r"[.!?:。！？…|][\"'”’»)\]」]*$")
-_INNER_SENTENCE_END = re.compile(r"\w\w ?[.!?][\"'”’»)]? +\S|[。！？][^”」]")
+_INNER_SENTENCE_END = re.compile(r"[.!?](?:(?<=\w\w.)|(?<=\w\w .))[\"'”’»)]? +\S|[。！？][^”」]")
 _TITLE = re.compile(r"\s*([^\n]{0,99}[^\s.。] *\n){1,3}\s*\n")
 
 
@@ -38,7 +38,7 @@ def _lines_of(sample: str) -> list[str]:
 
 def detect_layout(sample: str) -> str:
     lines = _lines_of(sample)
-    if gutenberg.START.search(sample) or _is_hard_wrapped(lines):
+    if gutenberg.has_start_mark(sample) or _is_hard_wrapped(lines):
         return "book"
     filled = [line for line in lines if line]
     if len(re.findall(r"(?m)^(\t|  |\u3000)", sample)) > 0.8 * len(filled) > 8:
@@ -87,7 +87,7 @@ def _unwrap(text: str) -> str:
 
 def cut_book(file: TextFile, options: ReadOptions) -> Iterator[Section]:
     sample = file.start[:SAMPLE_CHARACTERS]
-    without_licence = gutenberg.BookFilter() if gutenberg.START.search(sample) else None
+    without_licence = gutenberg.BookFilter() if gutenberg.has_start_mark(sample) else None
     is_wrapped = bool(without_licence) or _is_hard_wrapped(_lines_of(sample))
     layout = Layout(file.path, "book", file.encoding, details=is_wrapped)
     for section in cut_text(file, layout, _BLANK_LINE, whole_records=False):

@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bertforge.files.errors import UserError
 from bertforge.files.tables import records
@@ -84,27 +85,34 @@ def _text_of(record: Record, names: list[str]) -> str:
     return "\n".join(texts)
 
 
-def _add_texts(section: Section, table: Table, source: Iterable[Record]) -> bool:
+def _add_texts(section: Section, table: Table) -> bool:
     """Fills the section, and returns whether records may be left."""
     names, size = section.layout.details.fields, 0
-    for record in source:
-        try:
-            text, fields = _text_of(record, names), record.fields
-        except ValueError as error:
-            section.fault(f"{table.place(record.number)}: {error}")
-            section.unread[sections.BROKEN_RECORDS] += records.prose_sizes([record.fields]).total()
-            text = ""
-        else:
-            is_article = (
-                table.format.startswith("json") and names == ["text"] and fields.keys() >= _WIKIEXTRACTOR_FIELDS
-            )
-            section.texts.append(records.whole_characters(text))
-            section.dropped["halves of emoji"] += len(text) - len(section.texts[-1])
-            section.titles.append(str(fields["title"]) if is_article else None)
-            section.unread.update(records.prose_sizes([{key: fields[key] for key in fields if key not in names}]))
-        if (size := size + len(text) + 10) >= sections.SECTION_CHARACTERS:
-            return True
-    return False
+    may_be_articles = table.format.startswith("json") and names == ["text"]
+
+    def sound_records() -> Iterator[dict[str, Any]]:
+        nonlocal size
+        for record in table.records:
+            try:
+                text, fields = _text_of(record, names), record.fields
+            except ValueError as error:
+                section.fault(f"{table.place(record.number)}: {error}")
+                section.unread[sections.BROKEN_RECORDS] += records.prose_sizes([record.fields]).total()
+                text = ""
+            else:
+                section.texts.append(whole := records.whole_characters(text))
+                if len(whole) < len(text):
+                    section.dropped["halves of emoji"] += len(text) - len(whole)
+                is_article = may_be_articles and fields.keys() >= _WIKIEXTRACTOR_FIELDS
+                section.titles.append(str(fields["title"]) if is_article else None)
+                for name in names:
+                    fields.pop(name, None)
+                yield fields
+            if (size := size + len(text) + 10) >= sections.SECTION_CHARACTERS:
+                return
+
+    section.unread.update(records.prose_sizes(sound_records()))
+    return size >= sections.SECTION_CHARACTERS
 
 
 def _cut_table(table: Table, options: ReadOptions) -> Iterator[Section]:
@@ -112,7 +120,7 @@ def _cut_table(table: Table, options: ReadOptions) -> Iterator[Section]:
     while goes_on:
         section = Section(layout)
         try:
-            goes_on = _add_texts(section, table, table.records)
+            goes_on = _add_texts(section, table)
         except UserError as error:
             section.fault(error, sections.BROKEN_FILES)
             goes_on = False
@@ -145,7 +153,7 @@ def parse_cells(section: Section) -> Iterator[Document]:
             text = section.change("wiki", partial(cleaning.tidy_extracted, title), text)
         elif details.wikitext:
             text = section.change("wiki", cleaning.tidy_wikitext, text)
-        if "PROJECT GUTENBERG" in text and gutenberg.START.search(text):
+        if "PROJECT GUTENBERG" in text and gutenberg.has_start_mark(text):
             text = section.change("gutenberg", gutenberg.BookFilter(), "\n".join(text.splitlines()))
             yield from plain_text.book_documents(section, text, is_wrapped=True)
         else:
@@ -170,7 +178,7 @@ def cut_json_lines(file: TextFile, options: ReadOptions) -> Iterator[Section]:
 
 def parse_json_lines(section: Section) -> Iterator[Document]:
     table = _json_lines(section)
-    while _add_texts(section, table, table.records):
+    while _add_texts(section, table):
         pass
     section.text = ""
     return parse_cells(section)

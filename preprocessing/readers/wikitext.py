@@ -12,7 +12,9 @@ _TITLE = r" ?= [^=\n]{1,150} = *\n"
 
 
 def is_wikitext(sample: str) -> bool:
-    return bool(re.search(r"\w @[-,.]@ \w", sample) or (re.match(_TITLE, sample.lstrip("\n ")) and " . " in sample))
+    return bool(
+        re.search(r" @(?<=\w @)[-,.]@ \w", sample) or (re.match(_TITLE, sample.lstrip("\n ")) and " . " in sample)
+    )
 
 
 def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
