@@ -30,7 +30,9 @@ def check_encoding(name: str) -> str:
 
 def _plain_line_ends(text: str) -> str:
     """Windows makes CR CR LF of a CR LF that is written in text mode. Joined files have a BOM at each seam."""
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\ufeff", "")
 
 
 def _guess_encoding(sample: bytes) -> str:
@@ -38,8 +40,8 @@ def _guess_encoding(sample: bytes) -> str:
 
     # The library goes by how a text looks, and takes UTF-8 with a few symbols in it, such as ± or ✓, for cp1252.
     text = sample.decode("utf-8", "ignore")
-    sound, bad = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
-    if bad <= sound and "\0" not in text[:100]:
+    bad = len(sample) - len(text.encode())
+    if (not bad or bad <= len(text) - len(text.encode("ascii", "ignore"))) and "\0" not in text[:100]:
         return "utf-8"
     match = charset_normalizer.from_bytes(sample, cp_isolation=_GUESSED).best()
     return match.encoding if match else "utf-8"  # whose first bad byte then asks for encoding=

@@ -32,7 +32,7 @@ _LEFTOVERS = {
     "__": re.compile(r"__(TOC|FORCETOC|NO[A-Z]{3,}|INDEX|DISAMBIG|HIDDENCAT)__"),
     "formula_": re.compile(r"formula_\d+"),
     "codice_": re.compile(r"codice_\d+"),
-    " (": re.compile(r" \([ ,;]*\)"),  # where a template stood
+    "(": re.compile(r"\((?<= \()[ ,;]*\)"),  # where a template stood
 }
 
 
