@@ -35,11 +35,14 @@ class Unpacked(io.RawIOBase):
         return self.size
 
     def readinto(self, buffer: Any) -> int:
+        if not self.is_compressed:
+            self.size += (count := self._file.readinto(buffer))
+            return count
         place = f"{self._path}, line {self._lines + 1}"
         try:
             block = self._stream.read1(len(buffer))
         except Exception as error:  # each decompressor has its own kinds
-            raise UserError(f"{place}: the file is damaged or cut short ({error}). Download it again.") from None
+            raise UserError(f"{place}: the archive is damaged or cut short ({error}). Download it again.") from None
         self.size += len(block)
         self._lines += block.count(b"\n")
         if self.size > max(_ALWAYS_ALLOWED, MOST_EXPANSION * self.position):

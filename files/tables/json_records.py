@@ -11,6 +11,7 @@ from bertforge.files.text import TextFile
 
 Place = tuple[str, ...]  # the keys that lead to a value
 _OUTLINED_MEMBERS, _OUTLINED_LEVELS = 100, 3
+_LONGEST_FACT = 40  # characters, of what a document says about its records, such as their topic
 
 
 def detect_json(file: TextFile) -> str | None:
@@ -54,17 +55,20 @@ def read_json_lines(file: TextFile) -> Iterator[Record]:
             yield Record(number, {}, problem) if problem else parse_json_line(number, line)
 
 
-def _outline(scanner: Scanner, level: int = 0) -> Any:
-    """The next value, with only the first members of its outer lists and objects."""
-    opening, kept = scanner.peek(), dict[Any, Any]()
+def _outline(scanner: Scanner, lengths: set[int], level: int = 0) -> Any:
+    """The next value, with only the first members of its lists and objects. `lengths` gets those of its own members."""
+    opening, kept, count = scanner.peek(), dict[Any, Any](), 0
     if opening not in ("[", "{") or level == _OUTLINED_LEVELS:
         return scanner.value()[0]
     for key in scanner.members():
         # A numbered member is a record or a cell, and is read whole so that a broken one can be passed.
         is_whole = opening == "[" or key.isdecimal() or len(kept) == _OUTLINED_MEMBERS
-        value, problem = scanner.value() if is_whole else (_outline(scanner, level + 1), None)
+        value, problem = scanner.value() if is_whole else (_outline(scanner, lengths, level + 1), None)
         if len(kept) < _OUTLINED_MEMBERS and not problem:
             kept[key if opening == "{" else len(kept)] = value
+        count += 1
+    if level == 1:
+        lengths.add(count)
     return kept if opening == "{" else list(kept.values())
 
 
@@ -104,7 +108,7 @@ def _collections(value: Any, place: Place = ()) -> Iterator[tuple[Place, list[An
 def _record_places(outline: dict[str, Any], options: TableOptions) -> list[Place]:
     """The collection with the most prose, and those like it. None if the document is itself one record."""
     own = [key for name in (*options.names, *TEXT_NAMES) if len(outline) > 1 and (key := find_name(outline, name))]
-    if any(key in prose_sizes([outline[key]], key) for key in own):
+    if any(prose_sizes([outline[key]], key)[key] > _LONGEST_FACT for key in own):
         return []
     found = dict(_collections(outline))
     told = {key for name in options.names for key in name.split(".")[:-1]}
@@ -129,6 +133,9 @@ def _read_places(table: Table, scanner: Scanner, wanted: list[Place], place: Pla
             yield from _read_places(table, scanner, wanted, (*place, key))
     elif opening == "[" and place:
         for _ in scanner.members():
+            if place[-1] in table.parts:  # another split, which is read by itself
+                scanner.value()
+                continue
             table.left_out[f'entries of "{name[:40]}"'] += 1
             table.unread += prose_sizes([scanner.value()[0]], name)
     elif place:
@@ -139,9 +146,9 @@ def _read_places(table: Table, scanner: Scanner, wanted: list[Place], place: Pla
 
 def read_json_document(table: Table, file: TextFile, options: TableOptions) -> Iterator[Record]:
     """A list is its records. An object is looked through once first, as they may lie anywhere in it."""
-    survey, places, is_columns = Scanner(file), list[Place](), False
-    if survey.peek() == "{" and (outline := _outline(survey)) and not survey.peek():
-        is_columns = _rows_of_columns(outline) is not None
+    survey, lengths, places, is_columns = Scanner(file), set[int](), list[Place](), False
+    if survey.peek() == "{" and (outline := _outline(survey, lengths)) and not survey.peek():
+        is_columns = (len(lengths) == 1 or "columns" in outline) and _rows_of_columns(outline) is not None
         places = [] if is_columns else _record_places(outline, options)
     table.parts = tuple(place[-1] for place in places if place)
     wanted = [place for place in places if options.part in (None, *place[-1:])]

@@ -4,6 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,8 @@ def read_squad(path: Path, part: str | None, settings: TaskSettings, labelled: b
         sample, question=[question], context=[context], answers=[answers, offsets, impossible], id=[name]
     )
     collect(data, sample.records, to_example, settings.skip_bad)
+    if len({example.group for example in data.examples}) == 1:  # then a dev set can only be some of its questions
+        data.examples = [replace(example, group=None) for example in data.examples]
     if unanswerable := sum(example.target == () for example in data.examples):
         data.read_as += f", {unanswerable:,} questions with no answer"
     return data

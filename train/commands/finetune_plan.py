@@ -49,7 +49,9 @@ def _find_splits(settings: FinetuneSettings, name: str) -> tuple[Split, dict[str
     if settings.dev:
         found["dev"] = catalogue.split_file(catalogue.existing("dev", settings.dev), name, ("dev",), encoding)
     elif train.part:
-        found["dev"] = catalogue.splits_within(data, encoding).get("dev")
+        found["dev"] = (within := catalogue.splits_within(data, encoding)).get("dev")
+        if "test" in within and not settings.test:
+            log.info("%s is not read. To score it, add test=%s", within["test"], data)
     elif data.is_dir():
         for key in ("dev", "mismatched"):
             path = catalogue.find_split(train.path.parent, "dev", mismatched=key == "mismatched")

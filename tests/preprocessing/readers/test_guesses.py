@@ -36,6 +36,7 @@ def lines(records):
         {"about": {"site": "A small blog"}, "hits": {"total": 6, "found": POSTS}},
         {post["slug"]: post for post in POSTS},
         {"stories": TEXTS},
+        {"content": "short stories", "posts": POSTS},
         {"first": TEXTS[:4], "second": TEXTS[4:], "note": "made by a script"},
         FRAME.to_dict("list"),
         *(json.loads(FRAME.to_json(orient=orient)) for orient in ("columns", "index", "split", "table", "values")),
@@ -49,6 +50,10 @@ def test_records_are_found_wherever_they_lie_in_a_json_document(document, indent
 @pytest.mark.parametrize("name", ["text", "story"])
 def test_one_article_is_not_taken_for_the_list_in_it(name, around, save):
     assert read(save(json.dumps({**around, name: TEXTS[0]}, indent=1))) == [[TEXTS[0]]]
+
+
+def test_long_lists_of_different_lengths_are_no_columns(save):
+    assert read(save(json.dumps({"praise": TEXTS * 30, "blame": TEXTS * 20}))) == EACH_ALONE * 50
 
 
 def test_other_lists_are_counted_and_can_be_asked_for(save):

@@ -10,6 +10,7 @@ from sklearn import metrics as peer
 
 from bertforge.files.errors import UnclearError, UserError
 from bertforge.model.config import Head
+from bertforge.tasks.data import holdout
 from bertforge.tasks.kinds import catalogue, metrics
 from bertforge.tasks.settings import TaskSettings
 from support.corpora import prose
@@ -320,6 +321,7 @@ CONTEXT = "The ferry left Ulm at nine."
 def test_questions_are_read_from_a_table(answers, table):
     data = read("squad", table(Question=["From where?"], CONTEXT=[CONTEXT], **answers))
     assert rows(data) == [("From where?", CONTEXT, ((15, "Ulm"),))] * 24
+    assert [len(part) for part in holdout.hold_out(data, 0.25)] == [18, 6], "though they have one context"
 
 
 def test_a_bad_question_costs_no_other(save):
