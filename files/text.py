@@ -11,6 +11,7 @@ from bertforge.files.archives import Unpacked, first_bytes
 from bertforge.files.errors import UserError
 
 UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that the encoding does not allow is read
+BOM = "\ufeff"  # joined files have one at each seam
 LONGEST_RECORD = 1 << 26  # characters
 TOO_LONG = f"the record is over the limit of {LONGEST_RECORD:,} characters. Split it."
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
@@ -29,10 +30,10 @@ def check_encoding(name: str) -> str:
 
 
 def _plain_line_ends(text: str) -> str:
-    """Windows makes CR CR LF of a CR LF that is written in text mode. Joined files have a BOM at each seam."""
+    """Windows makes CR CR LF of a CR LF that is written in text mode."""
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\ufeff", "")
+    return text
 
 
 def _guess_encoding(sample: bytes) -> str:
@@ -54,7 +55,8 @@ class TextFile:
         if self.is_cut:  # between two characters, whatever the encoding
             sample = sample[: next((at for at in range(len(sample), 0, -4) if sample[at - 1] < ord("0")), None)]
         self.encoding = check_encoding(_guess_encoding(sample) if self._is_guessed else encoding)
-        self.start = _plain_line_ends(sample.decode(self.encoding, "replace"))  # what the file is judged by
+        # What the file is judged by.
+        self.start = _plain_line_ends(sample.decode(self.encoding, "replace")).replace(BOM, "")
         self.position = 0  # how far reading has come in the file as it is stored
         controls = _CONTROL.findall(self.start, 0, 4000)
         if self._is_guessed and (sample.startswith(b"%PDF-") or len(controls) > 0.01 * len(self.start[:4000])):
@@ -72,7 +74,7 @@ class TextFile:
         return f"is not UTF-8. As {self.encoding} it has {shown}: if that looks wrong, set encoding=..."
 
     def blocks(self) -> Iterator[str]:
-        """The whole text, with every line end as LF."""
+        """The whole text, with every line end as LF, and with any BOM."""
         with Unpacked(self.path) as unpacked:
             held = ""
             try:
@@ -99,13 +101,13 @@ class TextFile:
             *ended, rest = block.split("\n")
             if ended:
                 ended[0], begun = "".join([*begun, ended[0]]), []
-            yield from enumerate(ended, number)
+            yield from enumerate((line.lstrip(BOM) for line in ended), number)
             number += len(ended)
             begun.append(rest)
             if sum(map(len, begun)) > LONGEST_RECORD:
                 raise self.error(number, TOO_LONG)
-        if any(begun):
-            yield number, "".join(begun)
+        if "".join(begun).lstrip(BOM):
+            yield number, "".join(begun).lstrip(BOM)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         for number, line in self.unchecked_lines():

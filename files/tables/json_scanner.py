@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from bertforge.files.text import LONGEST_RECORD, TOO_LONG, TextFile
+from bertforge.files.text import BOM, LONGEST_RECORD, TOO_LONG, TextFile
 
 DECODER = json.JSONDecoder(strict=False)
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(rf"[\s{BOM}]*")
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _TOKEN = re.compile(rf"{STRING}|[\[\]{{}}]")
 _FIRST_KEY = re.compile(r'\{\s*("[^"\n]{0,100}")\s*:')
@@ -48,7 +48,7 @@ class Scanner:
 
     def peek(self) -> str:
         """The next character that is no space; empty at the end."""
-        if (mark := self._text[self._at : self._at + 1]) > " ":
+        if " " < (mark := self._text[self._at : self._at + 1]) <= "~":
             return mark
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]

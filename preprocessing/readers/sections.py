@@ -12,7 +12,7 @@ from typing import Any
 
 from bertforge.files.errors import UserError
 from bertforge.files.tables.records import TableOptions, visible_length
-from bertforge.files.text import LONGEST_RECORD, TOO_LONG, UNDECODED, TextFile
+from bertforge.files.text import BOM, LONGEST_RECORD, TOO_LONG, UNDECODED, TextFile
 from bertforge.preprocessing.readers.documents import break_before
 from bertforge.preprocessing.settings import CleanSettings
 
@@ -122,7 +122,7 @@ def cut_text(file: TextFile, layout: Layout, boundary: str, whole_records: bool 
         more = [held]
         try:
             while sum(map(len, more[1:])) < max(SECTION_CHARACTERS, len(held) // 2):
-                more.append(next(blocks))
+                more.append(next(blocks).replace(BOM, ""))
         except (StopIteration, UserError) as end:
             ended, damage = True, end if isinstance(end, UserError) else None
         held = "".join(more)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bertforge.files.archives import Unpacked
 from bertforge.files.errors import UserError
-from bertforge.files.text import LONGEST_RECORD, TOO_LONG, TextFile
+from bertforge.files.text import BOM, LONGEST_RECORD, TOO_LONG, TextFile
 from bertforge.preprocessing.readers import sections
 from bertforge.preprocessing.readers.documents import Document, cut_documents
 from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section
@@ -72,4 +72,4 @@ def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
 
 def parse(section: Section) -> Iterator[Document]:
     for text in section.texts:
-        yield from cut_documents(text.replace("\ufeff", "").replace("\r", "\n").split("\n"))
+        yield from cut_documents(text.replace(BOM, "").replace("\r", "\n").split("\n"))

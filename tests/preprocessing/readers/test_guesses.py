@@ -189,7 +189,7 @@ def test_utf_8_is_never_taken_for_another_encoding(seed, save):
 def test_a_long_file_is_judged_by_a_sample_that_ends_between_characters(shift, encoding, save, monkeypatch):
     monkeypatch.setattr("bertforge.files.text._SAMPLE_BYTES", 4096)
     content = "x" * shift + "海辺の町 and the sea 😀\n" * 9000
-    assert "".join(TextFile(save(content.encode(encoding))).blocks()) == content
+    assert "".join(TextFile(save(content.encode(encoding))).blocks()).lstrip("\ufeff") == content
 
 
 def test_skip_bad_keeps_what_comes_before_the_damage_and_parts_no_document(save):

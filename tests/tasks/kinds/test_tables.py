@@ -324,6 +324,19 @@ def test_questions_are_read_from_a_table(answers, table):
     assert [len(part) for part in holdout.hold_out(data, 0.25)] == [18, 6], "though they have one context"
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl"])
+def test_what_is_invisible_in_a_context_stays_so_that_offsets_hold(name, save):
+    frame = pandas.DataFrame(
+        {"question": ["From where?"] * 2, "context": f" \ufeff{CONTEXT}", "answer": "Ulm", "answer_start": 17}
+    )
+    content = (
+        frame.to_csv()
+        if name == "a.csv"
+        else frame.to_json(orient="records", lines=name == "a.jsonl", force_ascii=False)
+    )
+    assert targets(read("squad", save(content.encode("utf-8-sig"), name))) == [((17, "Ulm"),)] * 2
+
+
 def test_a_bad_question_costs_no_other(save):
     def question(at):
         return {"id": f"q{at}", "question": "From where?", "answers": [{"text": "Ulm", "answer_start": 15 + (at == 4)}]}
