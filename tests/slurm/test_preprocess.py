@@ -27,7 +27,7 @@ def test_two_dask_workers_on_two_nodes_give_the_same_bytes_though_one_is_killed(
         time.sleep(0.02)
     (key,) = tmp_path.glob("dask/.partial/*/dask.pem")
     assert key.stat().st_mode & 0o777 == 0o600 and len(busy) == 2
-    tasks = [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"][-1:] == [str(key)]]
+    tasks = [one for one in psutil.process_iter(["cmdline"], []) if one.info["cmdline"][-1:] == [str(key)]]
     workers = {one.environ()["SLURMD_NODENAME"]: one for one in tasks if one.name() != "srun"}
     assert sorted(workers) == ["node1", "node2"] and "SLURM_CPU_BIND" not in workers["node1"].environ()
     workers["node2"].kill()
