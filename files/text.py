@@ -37,13 +37,13 @@ def _plain_line_ends(text: str) -> str:
 
 
 def _guess_encoding(sample: bytes) -> str:
-    import charset_normalizer
-
-    # The library goes by how a text looks, and takes UTF-8 with a few symbols in it, such as ± or ✓, for cp1252.
+    # charset-normalizer goes by how a text looks, and takes UTF-8 with a few symbols, such as ± or ✓, for cp1252.
     text = sample.decode("utf-8", "ignore")
     bad = len(sample) - len(text.encode())
     if (not bad or bad <= len(text) - len(text.encode("ascii", "ignore"))) and "\0" not in text[:100]:
         return "utf-8"
+    import charset_normalizer
+
     match = charset_normalizer.from_bytes(sample, cp_isolation=_GUESSED).best()
     return match.encoding if match else "utf-8"  # whose first bad byte then asks for encoding=
 

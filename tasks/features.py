@@ -15,7 +15,7 @@ from bertforge.files.errors import UserError
 from bertforge.model.batch import Batch
 from bertforge.model.config import Head
 from bertforge.preprocessing.ragged import offsets_of
-from bertforge.tasks.data.rows import Rows, Windows, device_of
+from bertforge.tasks.data.rows import Rows, Windows, check_stride, device_of
 from bertforge.tasks.settings import FeatureSettings
 from bertforge.tasks.trained import TrainedModel
 
@@ -70,8 +70,7 @@ class Featurizer:
             if self._layers != [count]:
                 raise UserError("the pooler takes the last layer. Leave layers out, or set pooling=cls.")
         self._trained, self._settings, self._max_len = trained, settings, trained.max_len(settings.max_len)
-        if settings.stride and settings.stride > self._max_len:
-            raise UserError(f"stride={settings.stride} would skip text, as max_len is {self._max_len}. Lower it.")
+        check_stride(settings.stride, self._max_len)
         self.width = trained.config.hidden * (len(self._layers) if settings.combine == "concat" else 1)
 
     def _states(self, model: Any, batch: Batch) -> Tensor:

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _CLASSES_SHOWN = 100
 _KINDS = {"ner": "tokens", "squad": "span", "choice": "choice"}
+# By task, the one whose head it has. Any other has that of classify.
+_SAME_HEAD_AS = {"stsb": "regress"} | {name: name for name in (*_KINDS, "regress", "multilabel")}
 
 
 def _task_name(trained: TrainedModel, wanted: str | None) -> str:
@@ -29,9 +31,7 @@ def _task_name(trained: TrainedModel, wanted: str | None) -> str:
     sentence_task = "regress" if head.is_regression else "multilabel" if head.is_multilabel else "classify"
     by_kind = next((name for name, kind in _KINDS.items() if kind == head.kind), sentence_task)
     name = wanted or head.task or by_kind
-    fits = (
-        name if name in (*_KINDS, "multilabel") else "regress" if name in ("stsb", "regress") else "classify"
-    ) == by_kind
+    fits = by_kind == _SAME_HEAD_AS.get(name, "classify")
     if not head.outputs or not fits or any("pooler" in one or "bert." not in one for one in trained.lacking(head)):
         has = f"one for task={head.task or by_kind}" if head.outputs and not fits else "none"
         raise UserError(

@@ -69,10 +69,6 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column, as `datasets` stores them
 
     @property
-    def name(self) -> str:
-        return f"{self.path}, list {listed([self.part])}" if self.part else str(self.path)
-
-    @property
     def unit(self) -> str:
         return "row" if self.format in ("parquet", "arrow") else "line"
 
@@ -120,6 +116,10 @@ def value_of(fields: dict[str, Any], name: str) -> Any:
 
 def listed(names: Iterable[str]) -> str:
     return ", ".join(json.dumps(name[:60], ensure_ascii=False) for name in list(names)[:12]) or "none"
+
+
+def table_name(path: Path, part: str | None) -> str:
+    return f"{path}, list {listed([part])}" if part else str(path)
 
 
 def as_text(value: Any) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bertforge.files.errors import UserError
-from bertforge.files.tables.records import Record, listed
+from bertforge.files.tables.records import Record, listed, table_name
 from bertforge.model.config import Head
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.tasks.data.rows import Rows
@@ -126,7 +126,8 @@ def new_dataset(sample: Sample, **columns: Iterable[str | None]) -> Dataset:
     read = {part for names in used.values() for name in names for part in (name, *name.split("+"), name.split(".")[0])}
     used["not read"] = tuple(name for name in sample.names if name not in read)
     read_as = f"{table.format}, {table.file.encoding}" if table.file else table.format
-    return Dataset(table.name, [], table.unit, left_out=table.left_out, read_as=read_as, columns=used)
+    name = table_name(table.path, table.part)
+    return Dataset(name, [], table.unit, left_out=table.left_out, read_as=read_as, columns=used)
 
 
 def collect(

@@ -7,12 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from bertforge.files.errors import UserError
 from bertforge.model.batch import Batch
 from bertforge.preprocessing.ragged import offsets_of, ranges
 from bertforge.preprocessing.rows.pairs import Segments, join
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
 _TOKENS_AT_A_TIME = {"cpu": 2048, "cuda": 32768}
+
+
+def check_stride(stride: int | None, max_len: int) -> None:
+    if stride and stride > max_len:
+        raise UserError(f"stride={stride} would skip text, as max_len is {max_len}. Lower it.")
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from bertforge.files.errors import UserError
 from bertforge.files.tables.columnar import detect_columnar
 from bertforge.files.tables.formats import text_table
 from bertforge.files.tables.json_records import detect_json
-from bertforge.files.tables.records import SPLIT_WORDS, TableOptions, listed, plain_name, split_named
+from bertforge.files.tables.records import SPLIT_WORDS, TableOptions, listed, plain_name, split_named, table_name
 from bertforge.files.text import TextFile
 from bertforge.model.config import Head
 from bertforge.tasks.data.examples import Dataset, Task
+from bertforge.tasks.data.rows import check_stride
 from bertforge.tasks.data.sample import refuse_keys
 from bertforge.tasks.kinds.choice import ChoiceTask
 from bertforge.tasks.kinds.classes import ClassTask
@@ -38,7 +39,7 @@ class Split(NamedTuple):
     part: str | None = None  # its list in a JSON document that holds several splits
 
     def __str__(self) -> str:
-        return f"{self.path}, list {listed([self.part])}" if self.part else str(self.path)
+        return table_name(self.path, self.part)
 
     def read(self, task: Task, labelled: bool = True) -> Dataset:
         return task.read(self.path, labelled, self.part)
@@ -68,8 +69,7 @@ def check_windows(settings: TaskSettings, head: Head) -> None:
         refuse_keys(settings, ["windows"], f"task={head.task}")
     if not has_windows:
         refuse_keys(settings, ["stride"], f"task={head.task}{'' if head.kind == 'choice' else ' without windows=true'}")
-    if settings.stride and settings.stride > head.max_len:
-        raise UserError(f"stride={settings.stride} is more than max_len={head.max_len}, and would skip text. Lower it.")
+    check_stride(settings.stride, head.max_len)
 
 
 def existing(setting: str, given: str | None) -> Path:
