@@ -36,7 +36,10 @@ def _pretrain_groups(chosen: Choices, has_init: bool) -> Choices:
     if has_init:
         return {"optimizer": "lamb", "recipe": "continue"}  # and no model: the sizes come from init
     model = chosen.get("model", "base")
-    return {"model": model, "optimizer": "lamb", "recipe": "nvidia" if model in ("base", "large") else "paper"}
+    recipe = "nvidia" if model in ("base", "large") else "paper"
+    if chosen.get("objective") in ("rtd", "distill"):  # the other recipes' rates were tuned for masked LM alone
+        recipe = "fast"
+    return {"model": model, "optimizer": "lamb", "recipe": recipe}
 
 
 COMMANDS = {
@@ -47,7 +50,7 @@ COMMANDS = {
         "pretrain a BERT on shards",
         PretrainSettings,
         "train",
-        groups=("model", "optimizer", "recipe"),
+        groups=("model", "optimizer", "recipe", "objective"),
         usual_groups=_pretrain_groups,
         starts_ranks=True,
         resumes=True,

@@ -156,7 +156,7 @@ class ConfigFiles:
 
     def groups(self) -> list[str]:
         """The command's own, and those that the user's folders add."""
-        others = set(self._loader.list_groups("")) - {"hydra", "model", "optimizer", "recipe"}
+        others = set(self._loader.list_groups("")) - {"hydra", "model", "optimizer", "recipe", "objective"}
         return [*self._own_groups, *sorted(group for group in others if self.options_of(group))]
 
     def overrides_for(self, choices: Choices) -> list[str]:

@@ -1,5 +1,6 @@
 """A BERT's sizes, and what lies on top of its encoder."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ CNN_WIDTHS, CNN_FILTERS = (3, 4, 5), 100
 
 @dataclass(frozen=True)
 class Head:
-    kind: str = "pretraining"  # or features, sequence, cnn, tokens, span, choice
+    kind: str = "pretraining"  # or detection, generator, encoder; features, sequence, cnn, tokens, span, choice
     labels: tuple[str, ...] = ()
     # How it was fine-tuned, so that it is used the same way. Another trainer's model does not say.
     task: str | None = None
@@ -30,6 +31,10 @@ class Head:
         return self.kind in ("pretraining", "features", "sequence", "choice")
 
     @property
+    def predicts_masks(self) -> bool:
+        return self.kind in ("pretraining", "generator")
+
+    @property
     def is_regression(self) -> bool:
         return self.kind in ("sequence", "cnn") and not self.labels
 
@@ -40,10 +45,31 @@ class Head:
     @property
     def outputs(self) -> int:
         """Of a task's output layer; 0 if there is none."""
-        return {"pretraining": 0, "features": 0, "span": 2}.get(self.kind, len(self.labels) or 1)
+        if self.kind in ("pretraining", "detection", "generator", "encoder", "features"):
+            return 0
+        return 2 if self.kind == "span" else len(self.labels) or 1
 
     def inputs(self, hidden: int) -> int:
         return len(CNN_WIDTHS) * CNN_FILTERS if self.kind == "cnn" else hidden
+
+
+@dataclass(frozen=True)
+class Generator:
+    """The small masked LM whose samples a model learns to detect. It is trained with that model."""
+
+    layers: int
+    hidden: int
+    heads: int
+    intermediate: int
+    is_detached: bool = False  # then detection trains only a correction to the shared embeddings
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The model whose attention relations a student learns."""
+
+    config: "BertConfig"  # cut off after the layer that is read
+    relation_heads: int
 
 
 @dataclass(frozen=True)
@@ -62,6 +88,34 @@ class BertConfig:
     head: Head = field(default_factory=Head)
     classifier_dropout: float | None = None  # before a task's output layer; None is `dropout`
     sentence_modules: "SentenceModules | None" = field(default=None, compare=False)  # written beside the model
+    embedding_size: int | None = None  # if it is not `hidden`, as in a generator
+    # What runs beside the model while it is pretrained. A model that is read from a folder has neither.
+    generator: Generator | None = None
+    teacher: Teacher | None = None
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden
+
+    @property
+    def alone(self) -> "BertConfig":
+        """The model as it is exported."""
+        return dataclasses.replace(self, generator=None, teacher=None)
+
+    @property
+    def generator_config(self) -> "BertConfig":
+        assert self.generator
+        own = self.generator
+        return dataclasses.replace(
+            self.alone,
+            layers=own.layers,
+            hidden=own.hidden,
+            heads=own.heads,
+            intermediate=own.intermediate,
+            embedding_size=None if own.hidden == self.hidden else self.hidden,
+            head=Head("generator"),
+            sentence_modules=None,
+        )
 
     @property
     def padded_vocab_size(self) -> int:
@@ -71,3 +125,9 @@ class BertConfig:
     def workload(self, dtype: torch.dtype) -> Workload:
         dropout = max(self.dropout, self.attention_dropout)
         return Workload(self.hidden, self.heads, self.intermediate, self.padded_vocab_size, dropout, dtype)
+
+    def workloads(self, dtype: torch.dtype) -> list[Workload]:
+        """Its own, and those of the models beside it."""
+        beside = [self.generator_config] if self.generator else []
+        beside += [self.teacher.config] if self.teacher else []
+        return [config.workload(dtype) for config in (self, *beside)]

@@ -9,6 +9,7 @@ from bertforge.tasks.settings import TaskSettings
 
 _OPTIMIZERS = ("lamb", "adamw", "muon")
 _SCHEDULES = ("linear", "cosine", "polynomial")
+_OBJECTIVES = ("mlm", "rtd", "distill")
 _TUNE = ("auto", "true", "false")
 
 
@@ -38,6 +39,27 @@ class FinetuneOptimizerSettings(OptimizerSettings):
     name: str = key("adamw", "the algorithm; choose it with optimizer=", choices=_OPTIMIZERS)
     lr: float | None = key(None, "peak learning rate; null is 1e-4 for tiny and mini, 3e-5 for base", least=0)  # type: ignore[assignment]
     eps: float = key(1e-8, "added to the root of the second moment", least=1e-30)
+
+
+@dataclass
+class ObjectiveSettings:
+    name: str = key("mlm", "what is learnt; choose it with objective=", choices=_OBJECTIVES)
+    generator_hidden: int | None = key(
+        None, "rtd: the generator's width; null is a quarter of the model's, or a third of base's", least=1
+    )
+    generator_layers: int | None = key(None, "rtd: the generator's layers; null is as many as the model's", least=1)
+    sharing: str = key(
+        "joint",
+        "rtd: joint embeddings learn from both losses; detached ones take a correction for detection",
+        choices=("joint", "detached"),
+    )
+    detection_weight: float = key(50.0, "rtd: the detection loss counts this much beside the generator's", least=1e-6)
+    temperature: float = key(1.0, "rtd: the generator's samples are drawn at this temperature", least=1e-3, most=1e3)
+    teacher_layer: int | None = key(None, "distill: the teacher's layer to learn from; null is its last", least=1)
+    relation_heads: int | None = key(
+        None, "distill: parts to cut queries, keys and values into; null is the most that fit, up to 48", least=1
+    )
+    mlm_weight: float = key(0.0, "distill: the masked-LM loss counts this much; 0 trains no such head", least=0)
 
 
 @dataclass
@@ -163,6 +185,8 @@ class PretrainSettings(TrainSettings):
     gpu: str | None = key(None, "for a dry run's hours: a card such as h100 or a100, or doctor for its measurement")
     gpus: int | None = key(None, "for a dry run: how many GPUs, on all nodes; null is nproc, else one", least=1)
     model: ModelSettings = field(default_factory=ModelSettings)
+    objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    teacher: str | None = key(None, "for objective=distill: a run, Hugging Face folder or Hub name")
     steps: int | None = key(None, "optimizer steps (of the first phase, if there are two)", least=1)
     epochs: float | None = key(
         None, "instead of steps, passes over the shards, which hold dupe_factor copies", least=1e-9
@@ -176,6 +200,9 @@ class PretrainSettings(TrainSettings):
     fresh_masks: bool = key(False, "draw new masks each time a row is used, instead of taking the shards' own")
     masking: str | None = key(None, "draw fresh masks of this kind; null keeps the shards' kind", choices=MASKINGS)
     mask_rate: float | None = key(None, "draw fresh masks on this share of the tokens", least=0.001, most=1)
+    mask_rate_end: float | None = key(
+        None, "the mask rate moves to this in phase 1, and then stays; null keeps it fixed", least=0.001, most=1
+    )
     pair_loss_weight: float = key(1.0, "the pair loss counts this much beside the masked-LM loss", least=0)
     phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)

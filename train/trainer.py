@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 from bertforge.files.locks import exclusive
-from bertforge.kernels.selection.backend import select_kernels
+from bertforge.kernels.selection.backend import select_for_all
 from bertforge.kernels.selection.devices import DTYPES
 from bertforge.kernels.sequences import to_device
 from bertforge.kernels.sets import Kernels
 from bertforge.model.hf_names import count_parameters
-from bertforge.model.huggingface import build_model
+from bertforge.model.huggingface import build_model, view_of
 from bertforge.preprocessing.hashing import hash64
 from bertforge.train import hardware
 from bertforge.train.budget import measuring
@@ -177,8 +177,7 @@ class Trainer:
                 self.tracker.record_training(state.step, result.metrics | update | speed.report() | cost)
             self.tracker.count_step()
         state.health.note_update(state.step, result.grad_norm is None, self._engine.scales_loss, settings.health)
-        if masked_tokens and unigram_loss is not None:
-            state.health.note_loss(state.step, result.metrics["mlm_loss"] or 0.0, unigram_loss, settings.health)
+        state.health.note_metrics(state.step, result.metrics, unigram_loss if masked_tokens else None, settings.health)
 
     def _validate(self, phase: Phase, record: bool = True) -> Validation:
         with self._timed("validation"):
@@ -295,7 +294,7 @@ class Trainer:
         torch.manual_seed(settings.seed)
         weights = plan.starting_weights(checkpoint)
         model = build_model(plan.config, kernels, weights, plan.frozen, settings.activation_checkpointing)
-        frozen = {one.name: weights[one.name].float().clone() for one in plan.frozen_tensors() if ranks.is_rank_zero}
+        frozen = {one.name: view_of(model, one).clone() for one in plan.frozen_tensors() if ranks.is_rank_zero}
         self._engine = Engine(
             model,
             ranks,
@@ -331,12 +330,14 @@ class Trainer:
         plan, ranks, settings = self.plan, self._ranks, self.plan.settings
         is_one_node = ranks.size == ranks.local_size
         may_fall_back = is_one_node if settings.kernel_fallback is None else settings.kernel_fallback
-        workload = plan.config.workload(dtype)
-        kernels = select_kernels(settings.kernels, workload, ranks.device, may_fall_back, ranks.first_problem)
+        workloads = plan.config.workloads(dtype)
+        kernels = select_for_all(settings.kernels, workloads, ranks.device, may_fall_back, ranks.first_problem)
         if ranks.device.type == "cpu":
             hardware.keep_freed_memory()
         compute = hardware.ComputeSetup(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
         phases = [phase for phase in plan.phases if phase.last_step > steps_done]
+        for phase in phases:
+            phase.objective.prepare(kernels, ranks.device, dtype)
         jobs = [
             Job(
                 plan.config,

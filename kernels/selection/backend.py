@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -87,3 +87,17 @@ def select_kernels(
     if device.type == "cpu":
         return load_triton(device)
     return proven_triton(work, device, may_fall_back and choice == "auto", first_of_all_ranks)
+
+
+def select_for_all(
+    choice: str,
+    works: Sequence[Workload],
+    device: torch.device,
+    may_fall_back: bool,
+    first_of_all_ranks: Callable[[str | None], str | None],
+) -> Kernels:
+    """One set for models that run together: Triton's only if it suits each of them."""
+    for work in dict.fromkeys(works):
+        if (kernels := select_kernels(choice, work, device, may_fall_back, first_of_all_ranks)) is TORCH:
+            break
+    return kernels

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from bertforge.files.errors import UserError
+from bertforge.train.objectives.objective import Metrics
 from bertforge.train.settings import HealthSettings
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,11 @@ class Health:
             raise UserError(f"step {step}: {cause}. {_REMEDY}")
         if skipped and not fp16:
             log.warning("step %d was skipped: its gradient is not finite", step)
+
+    def note_metrics(self, step: int, metrics: Metrics, unigram_loss: float | None, settings: HealthSettings) -> None:
+        """`unigram_loss` is None if the step had no masked token."""
+        if unigram_loss is not None:
+            self.note_loss(step, metrics["mlm_loss"] or 0.0, unigram_loss, settings)
 
     def note_loss(self, step: int, loss: float, unigram_loss: float, settings: HealthSettings) -> None:
         if not math.isfinite(loss):

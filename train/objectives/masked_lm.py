@@ -71,6 +71,9 @@ class MaskedLmObjective(MaskedLmLoss):
         self.fingerprint, self.can_validate = shards.fingerprint, bool(shards.validation)
         self.unigram_loss: float | None = shards.unigram_loss
 
+    def prepare(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+        pass
+
     def passes(self, rows: int) -> float:
         """Over the original text, which the shards hold several times."""
         return rows / len(self.shards.train) * self.shards.settings["dupe_factor"]

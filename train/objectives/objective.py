@@ -48,6 +48,9 @@ class Objective(Loss, Protocol):
     unigram_loss: float | None  # if there is one, the masked-LM loss is watched for trouble
     can_validate: bool
 
+    def prepare(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+        """Loads what it needs on the device, besides the model that is trained."""
+
     def describe(self, rows: int) -> str:
         """What training on so many rows amounts to."""
 

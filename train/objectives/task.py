@@ -50,6 +50,9 @@ class TaskObjective:
         arrays = (train.ids, train.targets, dev_rows.ids, dev_rows.targets)
         self.fingerprint = hashlib.sha256(b"".join(np.asarray(one).tobytes() for one in arrays)).hexdigest()[:16]
 
+    def prepare(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+        pass
+
     def describe(self, rows: int) -> str:
         return f"{rows / len(self.train):.3g} epochs over {len(self.train):,} rows"
 

@@ -1,0 +1,2 @@
+# BERT's: predict the masked tokens, and the pair label if the shards have one.
+name: mlm
