@@ -5,11 +5,12 @@ from typing import Any
 
 from bertforge.files.keys import REQUIRED, key
 from bertforge.preprocessing.settings import MASKINGS
-from bertforge.tasks.settings import TaskSettings
+from bertforge.tasks.settings import TASKS, TaskSettings
 
 _OPTIMIZERS = ("lamb", "adamw", "muon")
 _SCHEDULES = ("linear", "cosine", "polynomial")
 _OBJECTIVES = ("mlm", "rtd", "distill")
+_SINGLE_TASKS = tuple(task for task in TASKS if task != "glue")
 _TUNE = ("auto", "true", "false")
 
 
@@ -111,6 +112,23 @@ class ValidationSettings:
 
 
 @dataclass
+class ProbeSettings(TaskSettings):
+    """Those that say how the files are read are `finetune`'s."""
+
+    task: str | None = key(None, "now and then, fine-tune a copy on this task and log its score", choices=_SINGLE_TASKS)
+    every: int = key(0, "steps between probes; 0 probes only at the end of a phase", least=0)
+    dev: str | None = key(None, "the file to score on; null is the dev file in probe.data, or examples held out")
+    examples: int = key(4000, "most examples to train on, which are the same ones each time; 0 is all", least=0)
+    dev_examples: int = key(2000, "most examples to score on; 0 is all", least=0)
+    epochs: float | None = key(None, "passes over the examples; null is as in finetune", least=1e-9)
+    steps: int | None = key(None, "instead of probe.epochs, optimizer steps", least=1)
+    batch_size: int | None = key(None, "examples or windows a step; null is as in finetune", least=1)
+    lr: float | None = key(None, "peak learning rate; null is finetune's for the model's size", least=0)
+    seed: int = key(0, "fixes the probe's head, order of examples and dropout", least=0, most=2**63 - 1)
+    micro_batch_tokens: int = key(4096, "most tokens in a forward pass of the probe", least=1)
+
+
+@dataclass
 class WandbSettings:
     mode: str = key(
         "auto",
@@ -206,6 +224,7 @@ class PretrainSettings(TrainSettings):
     pair_loss_weight: float = key(1.0, "the pair loss counts this much beside the masked-LM loss", least=0)
     phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
+    probe: ProbeSettings = field(default_factory=ProbeSettings)
 
 
 @dataclass

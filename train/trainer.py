@@ -42,6 +42,8 @@ from bertforge.train.monitor.speed import SpeedMeter
 from bertforge.train.monitor.tracking import Tracker
 from bertforge.train.objectives.objective import Loss, Metrics, Validation
 from bertforge.train.plan import Phase, Plan
+from bertforge.train.probing.probe import Probe, describe_probes, is_probed
+from bertforge.train.probing.prober import Prober
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import PretrainSettings
 from bertforge.train.tuning.choice import Choice, choose, is_tuned
@@ -49,13 +51,17 @@ from bertforge.train.tuning.tuner import Job
 
 log = logging.getLogger(__name__)
 
+_STOPPED = "saved step %d and stopped, as asked. The same command resumes the run."
 
-def train(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None = None) -> None:
+
+def train(
+    plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None = None, probe: Probe | None = None
+) -> None:
     """Starts or resumes the run, trains it and exports it. Start-up counts from `started`, or the process's start."""
     started = command_start() if started is None else started
     with ExitStack() as resources:
         trainer = Trainer(plan, folder, ranks, resources, started)
-        trainer.preflight()
+        trainer.preflight(probe)
         if not trainer.plan.is_sized:
             with watchdog(ranks, plan.settings.hang_seconds):
                 trainer.fit_to_gpu_hours()
@@ -67,6 +73,7 @@ def train(plan: Plan, folder: RunFolder, ranks: Ranks, started: float | None = N
                 trainer.tracker.record_start(trainer.state.step, started)
             if plan.init and trainer.state.step == 0 and not plan.config.head.outputs:
                 trainer.validate_init()
+            trainer.probe_if_due(is_saved=True)  # of init, or one that the last start did not finish
             for phase, choice in trainer.choices.items():
                 with hardware.explaining_out_of_memory(choice.micro_batch_tokens):
                     trainer.train_phase(phase)
@@ -120,6 +127,7 @@ class Trainer:
     plan: Plan
     choices: dict[Phase, Choice]  # for the phases that are still to run
     _saver: Saver
+    _prober: Prober | None = None
     state: TrainingState
     tracker: Tracker | None  # only rank 0 has one
 
@@ -149,12 +157,14 @@ class Trainer:
             save_is_overdue, stop, interrupted = flags
 
             is_routine = save_is_overdue or phase.is_due(state.step, settings.checkpoint.every)
-            if (is_routine and not state.health.is_suspect) or is_best or stop or state.step == phase.last_step:
+            saves = (is_routine and not state.health.is_suspect) or is_best or stop or state.step == phase.last_step
+            if saves:
                 with self._timed("save"):
                     self._saver.save(state, wait=stop or state.step == self.plan.last_step)
             if stop and state.step < self.plan.last_step:
-                log.info("saved step %d and stopped, as asked. The same command resumes the run.", state.step)
+                log.info(_STOPPED, state.step)
                 raise signals.Stopped(interrupted)
+            self.probe_if_due(is_saved=saves)  # after the save, which then survives whatever befalls the probe
         log.info("length %d: %s", objective.seq_len, speed.summary())
 
     def _flags(self) -> list[bool]:
@@ -193,6 +203,21 @@ class Trainer:
         if self.tracker:
             self.tracker.record_event(event, self.state.step, time.perf_counter() - start)
 
+    def probe_if_due(self, is_saved: bool) -> None:
+        """A request to stop cuts the probe short, and the run's next start makes up for it."""
+        step = self.state.step
+        if not (self._prober and is_probed(self.plan, step)):
+            return
+        try:
+            self._prober.run(step, self.tracker)
+        except signals.Stopped:
+            if not is_saved:
+                with self._timed("save"):
+                    self._saver.save(self.state, wait=True)
+            self._saver.join()
+            log.info(_STOPPED if step else "stopped at step %d, as asked. The same command starts again.", step)
+            raise
+
     def validate_init(self) -> None:
         """The first phase's loss begins the logged curve, and the last phase's is what the run must end below."""
         for phase, choice in self.choices.items():
@@ -202,8 +227,8 @@ class Trainer:
                 if phase is self.plan.phases[-1]:
                     self.state.init_loss = validation.loss
 
-    def preflight(self) -> None:
-        """Whatever would end the run on its first day in phase 2, or at its first save, ends it now."""
+    def preflight(self, probe: Probe | None) -> None:
+        """Whatever would go wrong on the run's first day in phase 2, or at its first save or probe, ends it now."""
         engine, ranks = self._engine, self._ranks
         engine.model.train()
         for phase, choice in self.choices.items():
@@ -215,6 +240,9 @@ class Trainer:
                 engine.accumulate(losses.sum() * 0, is_last=False)  # adds nothing to the first step's gradient
         if self.choices:
             self._saver.trial_save(self.state)
+        if probe:
+            self._prober = Prober(probe, engine, self._saver.fixed.frozen, ranks)
+            self._prober.trial(must_work=not self.state.step or bool(self._branch_point))
 
     def fit_to_gpu_hours(self) -> None:
         """Times real steps, at a learning rate of 0, and gives each phase the steps that the budget buys."""
@@ -232,8 +260,8 @@ class Trainer:
         measuring.undo_steps(engine, counters, self._branch_point)
 
         # Rank 0's figures, so that all ranks come to the same steps, or to the same error.
-        save_seconds, spent = ranks.broadcast((self._saver.trial_seconds, self._spending.gpu_hours))
-        timings = Timings(steps, validations, *save_seconds)
+        (save_stop, save_write), spent = ranks.broadcast((self._saver.trial_seconds, self._spending.gpu_hours))
+        timings = Timings(steps, validations, save_stop, save_write, self._prober.seconds if self._prober else 0.0)
         self.plan = fit_to_hours(self.plan, timings, ranks.size, spent, self._branch_point)
         phases = zip(self.plan.phases, self.choices.values(), strict=True)
         self.choices = {phase: choice for phase, choice in phases if phase.last_step > self.state.step}
@@ -249,6 +277,8 @@ class Trainer:
             log.info("%s; micro_batch_tokens=%d", phase.describe(), choice.micro_batch_tokens)
             for warning in phase.objective.warnings(phase.batch_size):
                 log.warning(warning)
+        if self._prober:
+            log.info("%s; about %.0f s each", describe_probes(self._prober.probe, plan), self._prober.seconds)
         if isinstance(plan.settings, PretrainSettings) and ranks.is_rank_zero:
             if (gpus := plan.settings.gpus or ranks.size) != ranks.size:
                 log.warning("gpus=%d is only for a dry run: this run has %d. Set nproc, or use srun.", gpus, ranks.size)

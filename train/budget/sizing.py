@@ -75,11 +75,14 @@ def _too_small(plan: Plan, budget: _Budget, done: Sequence[int]) -> UserError:
     cause = f"a step takes {costs} {unit}" + (" in the two phases" if len(plan.phases) == 2 else "")
     if budget.overhead:
         spent_on = "the run that it branches from, start-up" if any(done) else "start-up"
+        spent_on += ", probes" if settings_of(plan).probe.task else ""
         cause += f", and {spent_on}, validation and the last save take {budget.overhead:.3g}"
     remedy = "lower batch_size"
     if len(plan.phases) == 2:
         is_fixed = has_own_length(settings_of(plan).phase2)
         remedy = "lower phase2.steps" if is_fixed else "lower batch_size and phase2.batch_size"
+    if budget.overhead and settings_of(plan).probe.task:
+        remedy += ", or lower probe.examples"
     return UserError(
         f"{budget.key}={budget.total:g} is too small for {FEWEST_STEPS} steps of each phase: {cause}. "
         f"Use {budget.key}={enough:g} or more, or {remedy}."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from bertforge.train.plan import Phase, Plan
+from bertforge.train.probing.probe import probe_every
 
 _EXIT_SECONDS = 2.0  # for W&B's last rows, and for the ranks to end
 
@@ -15,14 +16,17 @@ class Timings:
     validation: list[float]
     save_stop: float = 0.0  # for which a save holds training up
     save_write: float = 0.0  # for which it goes on in the background
+    probe: float = 0.0
 
     def per_step(self, plan: Plan) -> list[float]:
-        """Each phase's step, with its share of the validations and saves that recur."""
+        """Each phase's step, with its share of the validations, probes and saves that recur."""
         return [self._per_step(plan, *own) for own in zip(plan.phases, self.step, self.validation, strict=True)]
 
     def _per_step(self, plan: Plan, phase: Phase, step: float, validation: float) -> float:
         validate_every = phase.validate_every if phase.objective.can_validate else 0
         seconds = step + (validation / validate_every if validate_every else 0)
+        if every := probe_every(plan):
+            seconds += self.probe / every
         # While a run improves, every validation is its best so far, and is saved.
         intervals = plan.settings.checkpoint.every, validate_every if plan.settings.checkpoint.best else 0
         if save_every := min(filter(None, intervals), default=0):
@@ -34,4 +38,6 @@ class Timings:
         """What does not grow with the steps, apart from start-up."""
         rounds = 2 if plan.init and is_at_first_step else 1  # each phase ends with a validation, and init gets one
         last_save_and_export = 2 * self.save_write
-        return rounds * sum(self.validation) + len(self.step) * self.save_stop + last_save_and_export + _EXIT_SECONDS
+        probes = len(self.step) + bool(plan.init or plan.resume_from)  # one at each phase's end, and one at the start
+        checks = rounds * sum(self.validation) + probes * self.probe
+        return checks + len(self.step) * self.save_stop + last_save_and_export + _EXIT_SECONDS

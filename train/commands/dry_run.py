@@ -15,9 +15,11 @@ from bertforge.train.budget.work import step_tokens, step_work
 from bertforge.train.checkpoint import checkpoints
 from bertforge.train.checkpoint.saver import disk_needed
 from bertforge.train.plan import Plan
+from bertforge.train.probing.probe import Probe, count_probes, describe_probes
 from bertforge.train.run_folder import RunFolder
 
 _HOW_TO_GET_HOURS = "add gpu=h100 or another card, or gpu=doctor after `bertforge doctor`, and gpus=8 for how many"
+_MOST_FOR_PROBES = 0.1  # of a run's time
 
 
 def _figure(number: float) -> str:
@@ -66,6 +68,19 @@ def _unsized_phases(plan: Plan) -> list[str]:
     return [*lines, f"The run will measure how many steps fit in gpu_hours. To estimate that now, {_HOW_TO_GET_HOURS}."]
 
 
+def _probe_lines(probe: Probe, plan: Plan, speed: Forecast | None) -> list[str]:
+    lines = [describe_probes(probe, plan), f"  rank 0 needs an estimated {probe.memory / 2**30:.1f} GiB for the copy"]
+    if speed and speed.timings.probe:
+        timings, count = speed.timings, count_probes(plan)
+        in_steps = sum(phase.steps * one for phase, one in zip(plan.phases, timings.per_step(plan), strict=True))
+        share = count * timings.probe / (speed.start_up + timings.once(plan, is_at_first_step=True) + in_steps)
+        cost = f"an estimated {_figure(timings.probe)} s each, and {share:.1%} of the hours above"
+        lines.append(f"  {count:,} in all, at {cost}")
+        if share > _MOST_FOR_PROBES:
+            lines.append("warning: probes take much of this run. Probe less often, or lower probe.examples.")
+    return lines
+
+
 def _writable_parent(folder: RunFolder) -> Path:
     nearest = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -73,7 +88,7 @@ def _writable_parent(folder: RunFolder) -> Path:
     return nearest
 
 
-def describe_run(plan: Plan, folder: RunFolder) -> str:
+def describe_run(plan: Plan, folder: RunFolder, probe: Probe | None = None) -> str:
     nearest, plan = _writable_parent(folder), folder.with_stored_steps(plan)
     checkpoint = checkpoints.latest_valid(folder.checkpoints) or plan.branch_point()
     if plan.init:
@@ -87,7 +102,7 @@ def describe_run(plan: Plan, folder: RunFolder) -> str:
     if spent := spent_before(folder, checkpoint if plan.resume_from else None):
         lines.append(f"spent so far: {_figure(spent)} GPU-hours")
 
-    speed = forecast(plan, folder)
+    speed = forecast(plan, folder, probe)
     if speed and not plan.is_sized:
         try:
             plan = fit_to_hours(plan, speed.timings, speed.gpus, spent + speed.start_up * speed.gpus / 3600, checkpoint)
@@ -99,6 +114,8 @@ def describe_run(plan: Plan, folder: RunFolder) -> str:
         lines += _cost_table(plan, speed, checkpoints.read_state(checkpoint)["step"] if checkpoint else 0)
     else:
         lines += _unsized_phases(plan)
+    if probe:
+        lines += _probe_lines(probe, plan, speed)
 
     gpus = speed.gpus if speed else settings.gpus or settings.nproc or 1
     on_gpu = speed.on_gpu if speed else settings.device != "cpu"

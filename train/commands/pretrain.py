@@ -7,6 +7,7 @@ from bertforge.train.commands.dry_run import describe_run
 from bertforge.train.commands.pretrain_plan import make_plan
 from bertforge.train.distributed.launch import own_ranks
 from bertforge.train.invocation import Invocation
+from bertforge.train.probing.probe import prepare_probe
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import PretrainSettings
 from bertforge.train.trainer import train
@@ -19,11 +20,12 @@ def run(settings: PretrainSettings, command: list[str], invocation: Invocation |
     started = command_start()
     plan, folder = make_plan(settings), RunFolder(settings.out, invocation)
     folder.check(plan)
+    probe = None if folder.is_finished else prepare_probe(settings.probe, plan)
     if settings.dry_run:
-        print(describe_run(plan, folder))
+        print(describe_run(plan, folder, probe))
     elif folder.is_finished:
         log.info("this run is finished: its model is in %s", folder.model)
     else:
         with own_ranks(settings.device, settings.nproc, command) as ranks:
             if ranks:  # None in a process that only started the ranks
-                train(plan, folder, ranks, started)
+                train(plan, folder, ranks, started, probe)

@@ -26,6 +26,13 @@ _TIMEOUT = timedelta(minutes=30)  # for start-up; in training the watchdog acts 
 _LOST_PEER = re.compile(r"by peer|Broken pipe|Timed out waiting")
 
 
+def is_lost_rank(error: Exception) -> bool:
+    """Whether a collective raised it, because another rank or the network has gone."""
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    )
+
+
 @dataclass
 class Ranks:
     rank: int
@@ -103,7 +110,7 @@ def join_ranks(placement: Placement, device_type: str) -> Iterator[Ranks]:
         dist.destroy_process_group()
         raise
     except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
+        if not is_lost_rank(error):
             raise
         raise LostRankError(
             f"rank {placement.rank} cannot reach the other ranks ({' '.join(str(error).split())[:400]}). "

@@ -19,7 +19,7 @@ class EventFiles:
     def _add(self, row: Row) -> None:
         for name, value in row.items():
             if name != "step" and value is not None:
-                tag = f"val/{name.removeprefix('val_')}" if name.startswith("val_") else f"train/{name}"
+                tag = name.replace("_", "/", 1) if name.startswith(("val_", "probe_")) else f"train/{name}"
                 self._writer.add_scalar(tag, value, row["step"])
 
     def log(self, row: Row) -> None:

@@ -35,7 +35,9 @@ class Tracker:
         # Steps after the checkpoint will be taken again, and with none, so will the validation at step 0.
         rows = metrics.read()
         self._lost_steps = max([step, *(row["step"] for row in rows)]) - step
-        metrics.replace([row for row in rows if step > 0 and row["step"] <= step])
+        kept = [row for row in rows if step > 0 and row["step"] <= step]
+        metrics.replace(kept)
+        self.probed_steps = {row["step"] for row in kept if "probe_score" in row}  # by earlier starts
         self._wandb: BackgroundRun | None = None
         self._event_files: EventFiles | None = None
         self._bar = progress_bar(total=last_step, initial=step, unit="step", smoothing=0.1, bar_format=_BAR_FORMAT)
@@ -70,6 +72,9 @@ class Tracker:
     def record_validation(self, step: int, validation: Validation) -> None:
         self._record({"step": step, **{f"val_{name}": value for name, value in validation.metrics.items()}})
         log.info("step %d: validation %s", step, validation.summary)
+
+    def record_probe(self, step: int, scores: Row) -> None:
+        self._record({"step": step, **{f"probe_{name}": value for name, value in scores.items()}})
 
     def record_event(self, event: str, step: int, seconds: float, **more: int) -> None:
         """Time that went to something other than steps."""

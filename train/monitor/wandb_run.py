@@ -10,8 +10,9 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -77,14 +78,19 @@ def _next_position(run: Any) -> int:
     return max(run.step, run.summary.get("_step", -1) + 1 if run.resumed else 0)
 
 
-def send_new_rows(run: Any, rows: Iterable[Row]) -> int:
-    """Sends those that the run lacks, and counts them.
+def _position_after(last: int, row: Row) -> int:
+    """W&B's own step must rise. Ours is folded into it, so a row that a resume repeats is sent only once.
 
-    W&B's own step must rise. Ours is folded into it, so a row that a resume repeats is sent only once.
+    A step has room for two rows. A third, such as a probe's after a validation, moves the next ones up.
     """
-    sent, first_new = 0, _next_position(run)
+    return max(2 * row["step"] + ("loss" not in row), last + 1)
+
+
+def send_new_rows(run: Any, rows: Iterable[Row], earlier_rows: Sequence[Row] = ()) -> int:
+    """Sends those that the run lacks, and counts them. They follow the `earlier_rows`, which are not sent."""
+    sent, first_new, position = 0, _next_position(run), reduce(_position_after, earlier_rows, -1)
     for row in rows:
-        if (position := 2 * row["step"] + ("loss" not in row)) >= first_new:
+        if (position := _position_after(position, row)) >= first_new:
             run.log({name: value for name, value in row.items() if value is not None}, step=position, commit=True)
             sent += 1
     return sent
@@ -170,7 +176,7 @@ class BackgroundRun:
     def _work(self, earlier_rows: list[Row]) -> None:
         try:
             run = self._open(earlier_rows)
-            send_new_rows(run, iter(self._rows.get, None))
+            send_new_rows(run, iter(self._rows.get, None), earlier_rows)
             if self._model:
                 self._send_model(run, self._model)
             run.finish(exit_code=self._exit_code)

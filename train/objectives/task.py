@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import numpy as np
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from bertforge.kernels.cross_entropy.torch_op import IGNORED
 from bertforge.kernels.sequences import to_device
 from bertforge.kernels.sets import Kernels
-from bertforge.model.config import Head
 from bertforge.model.heads import task_loss
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
-from bertforge.tasks.data.examples import Dataset, Task, predictions_of
+from bertforge.tasks.data.examples import predictions_of
 from bertforge.tasks.data.rows import Rows
 from bertforge.tasks.scoring import main_scores
 from bertforge.train.data.order import RankBatch, split_batch
+from bertforge.train.data.task_data import TaskData
 from bertforge.train.distributed.engine import Engine
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.objectives.objective import Metrics, Validation
@@ -42,12 +42,10 @@ class TaskObjective:
     unigram_loss: float | None = None
     can_validate = True
 
-    def __init__(
-        self, task: Task, head: Head, train: Rows, dev: Dataset, dev_rows: Rows, tokenizer: Tokenizer, seed: int
-    ) -> None:
-        self.train, self.seq_len, self._tokenizer = train, head.max_len, tokenizer
-        self._task, self._head, self._dev, self._dev_rows, self._seed = task, head, dev, dev_rows, seed
-        arrays = (train.ids, train.targets, dev_rows.ids, dev_rows.targets)
+    def __init__(self, data: TaskData, tokenizer: Tokenizer, seed: int) -> None:
+        self.train, self.seq_len, self._tokenizer, self._seed = data.train, data.head.max_len, tokenizer, seed
+        self._task, self._head, self._dev, self._dev_rows = data.task, data.head, data.scored["dev"], data.dev_rows
+        arrays = (data.train.ids, data.train.targets, data.dev_rows.ids, data.dev_rows.targets)
         self.fingerprint = hashlib.sha256(b"".join(np.asarray(one).tobytes() for one in arrays)).hexdigest()[:16]
 
     def prepare(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
@@ -110,7 +108,10 @@ class TaskObjective:
 
     def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation:
         engine.model.eval()
-        run = partial(self._logits, engine=engine, max_tokens=max_tokens, ranks=ranks)
+        return self.score(partial(self._logits, engine=engine, max_tokens=max_tokens, ranks=ranks))
+
+    def score(self, run: Callable[[Rows], np.ndarray]) -> Validation:
+        """On the dev set. `run` gives the logits."""
         predictions = predictions_of(self._task, self._dev, self._dev_rows, self._head, self._tokenizer, run)
         scores = main_scores(self._task.score(self._dev, predictions, self._head))
         summary = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
