@@ -1,0 +1,175 @@
+"""Whole runs with probes, on real ranks."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from support import ranks, wandb_files
+from support.commands import REPOSITORY, bertforge, read_metrics
+from support.pretend_clock import VALIDATION
+from support.probe_jobs import PROBE_STEP, run_jobs
+from support.task_files import write_task_files
+
+pytestmark = pytest.mark.slow
+
+LAYOUTS = [(count, zero) for count in (1, 2) for zero in (1, 2, 3)]
+OTHER_TASKS = {"ner": "conll", "stsb": "glue", "squad": "squad", "choice": "swag", "multilabel": "topics.json"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_task_files(tmp_path_factory.mktemp("probes"), count=24)
+
+
+@pytest.fixture(scope="module")
+def job(small_job, small_model):
+    return [*small_job, f"init={small_model}", "steps=4", "model.dropout=0.1", "checkpoint.every=3"]
+
+
+@pytest.fixture(scope="module")
+def probe():
+    return ["probe.task=stsb", "probe.data=glue", "probe.steps=3", "probe.every=2"]
+
+
+@pytest.fixture(scope="module")
+def layouts(folder, job, probe):
+    """On each number of ranks and at each ZeRO stage, a run without probes and one with."""
+    for count in (1, 2):
+        jobs = [
+            ({}, [*job, *more, f"zero={zero}", f"out={name}-{count}-{zero}"])
+            for zero in (1, 2, 3)
+            for name, more in (("plain", []), ("probed", probe))
+        ]
+        assert run_jobs(count, jobs, cwd=folder).stdout.split() == ["finished"] * 6
+    return folder
+
+
+def tensors(run):
+    return {path.name: path.read_bytes() for path in run.glob("checkpoints/step-00000004/*.safetensors")}
+
+
+def probe_rows(run):
+    return read_metrics(run, "probe_score")
+
+
+def probe_events(run):
+    events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
+    return [event["step"] for event in events if event["event"] == "probe"]
+
+
+@pytest.mark.parametrize(("count", "zero"), LAYOUTS)
+def test_probes_change_no_bit_of_the_run(count, zero, layouts):
+    plain, probed = (layouts / f"{name}-{count}-{zero}" for name in ("plain", "probed"))
+    assert len(tensors(plain)) == 3 and tensors(plain) == tensors(probed)
+    assert [row["step"] for row in probe_rows(probed)] == probe_events(probed) == [0, 2, 4] and not probe_rows(plain)
+    assert len({row["probe_score"] for row in probe_rows(probed)}) == 3
+
+
+def test_one_model_gets_one_score_on_any_ranks_and_stage(layouts):
+    first, *others = (probe_rows(layouts / f"probed-{count}-{zero}")[0] for count, zero in LAYOUTS)
+    assert others == [first] * 5
+    assert list(first) == ["step", "probe_pearson", "probe_spearman", "probe_score", "probe_baseline"]
+
+
+def test_a_probe_scores_as_finetune_does_on_that_steps_model(job, folder):
+    """`finetune` goes through DeepSpeed and the exported files, and is itself tested against `transformers`."""
+    tasks = OTHER_TASKS | {"classify": "reviews.csv"}
+    keys = {
+        task: [f"task={task}", f"data={data}", "steps=4", "batch_size=4", "max_len=24"] for task, data in tasks.items()
+    }
+    keys["classify"] += ["steps=80", "batch_size=24", "dev=reviews.csv"]
+    probes = {task: [f"probe.{word}" for word in [*own, "lr=5e-3", "seed=3"]] for task, own in keys.items()}
+    brief = [word for word in job if not word.startswith("init=")] + ["steps=1"]
+    run_jobs(1, [({}, [*brief, *probes[task], f"out=with-{task}"]) for task in tasks], cwd=folder)
+    machine = ["optimizer.lr=5e-3", "seed=3", "device=cpu", "peak_tflops=1", "wandb.mode=disabled"]
+    lines = [[*keys[task], *machine, f"init=with-{task}", f"out=tuned-{task}"] for task in tasks]
+    ranks.on_ranks(1, ranks.finetunes, lines, cwd=folder)
+    for task in tasks:
+        (row,), scores = (
+            probe_rows(folder / f"with-{task}"),
+            json.loads((folder / f"tuned-{task}/scores.json").read_text()),
+        )
+        main = next(iter(scores["baseline"]))
+        wanted = {f"probe_{name}": value for name, value in scores.items() if isinstance(value, float)}
+        wanted |= {"step": 1, "probe_score": scores[main], "probe_baseline": scores["baseline"][main]}
+        assert row == pytest.approx(wanted, abs=1e-3), task
+    assert row["probe_score"] == 100 and row["probe_baseline"] == pytest.approx(100 / 3)
+
+
+def test_a_run_that_is_stopped_in_each_probe_ends_like_an_unbroken_one(job, probe, layouts):
+    line = [*job, *probe, "out=stopped"]
+    # Each start has a trial, and each but the first begins with the probe that the one before did not finish.
+    faults = [{1: "SIGTERM"}, {2: "SIGUSR1"}, {1: "SIGUSR1"}, {2: "SIGINT"}, {}]
+    printed = run_jobs(2, [(own, line) for own in faults], cwd=layouts)
+    assert printed.stdout.splitlines() == ["exit 75", "exit 75", "exit 75", "exit 130", "finished"]
+    assert printed.stderr.count("saved step 2 and stopped") == 2 and "saved step 4 and stopped" in printed.stderr
+    run, unbroken = layouts / "stopped", layouts / "probed-2-1"
+    assert probe_rows(run) == probe_rows(unbroken) and tensors(run) == tensors(unbroken)
+    assert [row["step"] for row in read_metrics(run)] == [1, 2, 3, 4]
+
+
+def test_probe_keys_may_change_on_a_resume_and_a_step_is_probed_once(job, probe, layouts):
+    run = layouts / "changed"
+    run_jobs(1, [({2: "SIGUSR1"}, [*job, *probe, "probe.every=1", "probe.task=mrpc", "out=changed"])], cwd=layouts)
+    for _ in range(2):  # the second time, as after a crash in the export
+        run_jobs(1, [({}, [*job, *probe, "out=changed"])], cwd=layouts)
+        (run / "model").rename(run / f"model-{_}")
+    first, *others = probe_rows(run)
+    assert "probe_f1" in first and others == probe_rows(layouts / "probed-1-1")[1:]
+    assert tensors(run) == tensors(layouts / "plain-1-1")
+
+
+def test_a_failed_probe_costs_only_its_row_unless_it_fails_before_step_1(job, probe, layouts):
+    jobs = [
+        ({2: "memory"}, [*job, *probe, "out=starved"]),
+        ({}, [*job, *probe, "probe.lr=1e30", "out=diverged"]),
+        ({0: "memory"}, [*job, *probe, "out=too-large"]),
+    ]
+    printed = run_jobs(2, jobs, cwd=layouts)
+    *endings, error = printed.stdout.splitlines()
+    assert endings == ["finished"] * 2 and "probe.task=stsb cannot run: its copy of the model does not fit" in error
+    assert "warning: the probe at step 2 failed, and the run goes on: its copy" in printed.stderr
+    assert printed.stderr.count("lower probe.lr") == 3 and not read_metrics(layouts / "too-large")
+    assert probe_rows(layouts / "starved") == probe_rows(layouts / "probed-2-1")[::2]
+    assert not probe_rows(layouts / "diverged") and probe_events(layouts / "diverged") == [0, 2, 4]
+    assert tensors(layouts / "starved") == tensors(layouts / "diverged") == tensors(layouts / "plain-2-1")
+
+
+def test_the_watchdog_lets_a_long_probe_finish_and_names_the_rank_of_one_that_hangs(job, probe, folder):
+    line = [*job, *probe, "hang_seconds=3", "out=hung"]
+    stderr = run_jobs(2, [({2: "slow", 3: "hang"}, line)], cwd=folder, expect=76).stderr
+    assert "no progress for 3 s: rank 0 on" in stderr and "hangs, and the others wait for it" in stderr
+    assert [row["step"] for row in probe_rows(folder / "hung")] == [0, 2] and len(tensors(folder / "hung")) == 3
+
+
+def test_a_run_with_probes_ends_within_gpu_hours(job, probe, folder):
+    line = [word for word in job if not word.startswith("steps=")]
+    run_jobs(1, [({}, [*line, *probe, "probe.steps=12", "probe.every=4", "gpu_hours=0.4", "out=budget"])], cwd=folder)
+    spent = json.loads((folder / "budget/usage.jsonl").read_text().splitlines()[-1])["gpu_hours"]
+    unspent, a_probe = 3600 * (0.4 - spent), 12 * PROBE_STEP
+    assert 0 <= unspent < 32 + VALIDATION + a_probe < a_probe * len(probe_rows(folder / "budget")) / 2
+
+
+def test_every_row_reaches_wandb_tensorboard_and_sync(job, probe, folder):
+    run, more = folder / "tracked", ["probe.every=1", "validation.every=1", "tensorboard=true", "out=tracked"]
+    run_jobs(1, [({}, [*job, *probe, *more])], cwd=folder, WANDB_MODE="offline")
+    bertforge("sync", run, "wandb.mode=offline", WANDB_DIR=folder / "synced")
+    for place in (run, folder / "synced"):
+        sent = wandb_files.history(wandb_files.only_run_in(place))
+        assert [{name: row[name] for name in row if name[0] != "_"} for row in sent] == read_metrics(run, "step")
+    curve = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("probe/score")
+    scores = [(row["step"], np.float32(row["probe_score"])) for row in probe_rows(run)]
+    assert [(point.step, point.value) for point in curve] == scores and len(scores) == 5
+
+
+def test_the_guides_examples_run(small_job, folder):
+    toy = [word for word in small_job if word != "steps=6"] + ["steps=1", "probe.steps=1"]
+    text = (REPOSITORY / "docs/guides/probes.md").read_text().replace("\\\n", "").replace("sst2", "mrpc")
+    run, report, dry_run = (line.split() for line in re.findall(r"(?m)^bertforge (.*)", text))
+    for words in ([*run, *toy], report):
+        bertforge(*words, cwd=folder, WANDB_MODE="disabled")
+    assert "probe_f1" in probe_rows(folder / "runs/probed")[0] and (folder / "runs/probed/report.html").exists()
+    assert "probes of mrpc, every 5,000 steps" in bertforge(*dry_run, *toy, cwd=folder).stdout
