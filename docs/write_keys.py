@@ -34,6 +34,7 @@ GROUPS = {
     "model": "the model's [size](guides/pretraining.md#choose-a-model)",
     "recipe": "a [set of defaults](guides/pretraining.md#choose-a-recipe) for the other keys",
     "optimizer": "the optimizer, with its own defaults for `optimizer.*`",
+    "objective": "[what the model learns](guides/objectives.md)",
 }
 
 

@@ -15,24 +15,34 @@ from bertforge.kernels.sequences import Sequences
 from bertforge.kernels.sets import Kernels
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
-from bertforge.model.layers import LayerNorm, LinearDropout, LinearGelu, SelfAttention, initial_weight
+from bertforge.model.layers import LayerNorm, Linear, LinearDropout, LinearGelu, SelfAttention, initial_weight
+
+
+def look_up(batch: Batch, tokens: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
+    # A product, not a look-up, whose backward pass would add thousands of rows one by one into each segment's.
+    one_hot = batch.segments[:, None] == torch.arange(len(segments), device=batch.ids.device)
+    x = F.embedding(batch.ids, tokens) + one_hot.to(segments.dtype) @ segments
+    return x + F.embedding(batch.positions, positions)
 
 
 class Embeddings(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.config = config
-        self.tokens = initial_weight(config.vocab_size, config.hidden, config.padded_vocab_size - config.vocab_size)
-        self.positions = initial_weight(config.max_positions, config.hidden)
-        self.segments = initial_weight(config.segments, config.hidden)
-        self.norm = LayerNorm(config.hidden, config.norm_eps, kernels)
+        self.config, width = config, config.embedding_width
+        self.tokens = initial_weight(config.vocab_size, width, config.padded_vocab_size - config.vocab_size)
+        self.positions = initial_weight(config.max_positions, width)
+        self.segments = initial_weight(config.segments, width)
+        self.norm = LayerNorm(width, config.norm_eps, kernels)
+
+    @property
+    def tables(self) -> tuple[nn.Parameter, nn.Parameter, nn.Parameter]:
+        return self.tokens, self.positions, self.segments
+
+    def before_norm(self, batch: Batch) -> Tensor:
+        return look_up(batch, *self.tables)
 
     def forward(self, batch: Batch) -> Tensor:
-        # A product, not a look-up, whose backward pass would add thousands of rows one by one into each segment's.
-        one_hot = batch.segments[:, None] == torch.arange(self.config.segments, device=batch.ids.device)
-        x = F.embedding(batch.ids, self.tokens) + one_hot.to(self.segments.dtype) @ self.segments
-        x = self.norm(x + F.embedding(batch.positions, self.positions))
-        return dropout(x, self.config.dropout if self.training else 0.0)
+        return dropout(self.norm(self.before_norm(batch)), self.config.dropout if self.training else 0.0)
 
 
 class Layer(nn.Module):
@@ -59,6 +69,7 @@ class Encoder(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels) -> None:
         super().__init__()
         self.embeddings = Embeddings(config, kernels)
+        self.projection = Linear(config.embedding_size, config.hidden) if config.embedding_size else None
         self.layers = nn.ModuleList(Layer(config, kernels) for _ in range(config.layers))
         self.recompute = False  # keep only each layer's input, and run the layer again in the backward pass
 
@@ -68,15 +79,22 @@ class Encoder(nn.Module):
             return checkpoint(layer, x, sequences, kept, use_reentrant=True)
         return layer(x, sequences, kept)
 
+    def _embed(self, batch: Batch) -> Tensor:
+        x = self.embeddings(batch)
+        return self.projection(x) if self.projection else x
+
     def states(self, batch: Batch) -> Iterator[Tensor]:
         """[tokens, hidden]: the embeddings, and then each layer's output."""
-        yield (x := self.embeddings(batch))
+        yield (x := self._embed(batch))
         for layer in self.layers:
             yield (x := self._run(layer, x, batch.sequences))
 
+    def before_last_layer(self, batch: Batch) -> Tensor:
+        x = self._embed(batch)
+        for layer in list(self.layers)[:-1]:
+            x = self._run(layer, x, batch.sequences)
+        return x
+
     def forward(self, batch: Batch, kept: Tensor | None = None) -> Tensor:
         """[tokens, hidden], or only the tokens at the indexes `kept`, which spares the last layer most of its work."""
-        x = self.embeddings(batch)
-        for layer in self.layers:
-            x = self._run(layer, x, batch.sequences, kept if layer is self.layers[-1] else None)
-        return x
+        return self._run(self.layers[-1], self.before_last_layer(batch), batch.sequences, kept)

@@ -35,10 +35,17 @@ CLASSES = {
     "span": "BertForQuestionAnswering",
     "choice": "BertForMultipleChoice",
     "cnn": "BertModel",  # which leaves the head out
+    "encoder": "BertModel",
+    "detection": "ElectraForPreTraining",
+    "generator": "ElectraForMaskedLM",
 }
+ELECTRA_EMBEDDING_SIZE = 128  # if config.json does not say
 OWN_KEY = "bertforge"
 
-_KNOWN_CLASSES = (*CLASSES.values(), "BertForMaskedLM", "BertForNextSentencePrediction", "BertLMHeadModel")
+_OTHER_CLASSES = ("BertForMaskedLM", "BertForNextSentencePrediction", "BertLMHeadModel", "ElectraModel")
+_KNOWN_CLASSES = (*CLASSES.values(), *_OTHER_CLASSES)
+# The others are for ELECTRA's multiple-choice head, which is not read.
+_ONLY_ELECTRAS = ("embedding_size", "summary_type", "summary_use_proj", "summary_activation", "summary_last_dropout")
 _PROBLEM_TYPES = (None, "regression", "single_label_classification", "multi_label_classification")
 _NEEDED_SIZES = ("vocab_size", "num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
 _READ_ELSEWHERE = ("architectures", "id2label", "num_labels", "problem_type", "tokenizer_class", OWN_KEY)
@@ -60,12 +67,17 @@ _NO_EFFECT = (
 )
 
 
+def is_electra(stored: dict[str, Any]) -> bool:
+    """Its encoder is BERT's, but for embeddings that may have a width of their own."""
+    return stored.get("model_type") == "electra"
+
+
 def _check_numbers(path: Path, stored: dict[str, Any]) -> None:
     for name in _NEEDED_SIZES:
         if stored.get(name) is None:
             raise UserError(f"{path}: {name} is missing. Restore the file from its source.")
     given = {name: value for name, value in stored.items() if value is not None}
-    for name in (*_NEEDED_SIZES, "max_position_embeddings", "type_vocab_size"):
+    for name in (*_NEEDED_SIZES, "max_position_embeddings", "type_vocab_size", "embedding_size"):
         if type(size := given.get(name, 1)) is not int or size < 1:
             raise wrong_value(path, name, size, "a whole number above 0")
     for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"):
@@ -82,7 +94,8 @@ def _check_numbers(path: Path, stored: dict[str, Any]) -> None:
 def _check_head(path: Path, stored: dict[str, Any]) -> None:
     classes = stored.get("architectures") or []
     if not isinstance(classes, list) or not all(name in _KNOWN_CLASSES for name in classes):
-        remedy = 'To use its encoder alone, set it to ["BertModel"] in a copy of the folder'
+        encoder = "ElectraModel" if is_electra(stored) else "BertModel"
+        remedy = f'To use its encoder alone, set it to ["{encoder}"] in a copy of the folder'
         raise not_implemented(path, "architectures", classes, remedy)
     if stored.get("problem_type") not in _PROBLEM_TYPES:
         raise not_implemented(path, "problem_type", stored["problem_type"])
@@ -95,11 +108,16 @@ def _check_head(path: Path, stored: dict[str, Any]) -> None:
 
 
 def check_config(path: Path, stored: dict[str, Any]) -> None:
-    for name, needed in ARCHITECTURE.items():
+    architecture = ARCHITECTURE | {"model_type": "electra"} if is_electra(stored) else ARCHITECTURE
+    for name, needed in architecture.items():
         if stored.get(name, needed) != needed:
             raise UserError(f"{path} has {name}={stored[name]}, so it is not the paper's BERT ({needed}). Use one.")
     _check_numbers(path, stored)
     _check_head(path, stored)
     fixed = {"add_cross_attention": False, "is_encoder_decoder": False, "is_causal": False}
-    fixed |= {"embedding_size": stored["hidden_size"]}
-    check_known(path, stored, {*CONFIG_NAMES.values(), *ARCHITECTURE, *_READ_ELSEWHERE, *_NO_EFFECT}, fixed)
+    known = {*CONFIG_NAMES.values(), *ARCHITECTURE, *_READ_ELSEWHERE, *_NO_EFFECT}
+    if is_electra(stored):
+        known.update(_ONLY_ELECTRAS)
+    else:
+        fixed["embedding_size"] = stored["hidden_size"]
+    check_known(path, stored, known, fixed)

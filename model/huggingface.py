@@ -17,10 +17,21 @@ from bertforge.files.outputs import write_json
 from bertforge.files.stored_settings import not_implemented, wrong_value
 from bertforge.files.text import read_json
 from bertforge.kernels.sets import Kernels
+from bertforge.model.companions.electra import Electra
+from bertforge.model.companions.student import ObservedBert
 from bertforge.model.config import BertConfig, Head
+from bertforge.model.encoder import Encoder
 from bertforge.model.heads import BertForTask
-from bertforge.model.hf_config import ARCHITECTURE, CLASSES, CONFIG_NAMES, OWN_KEY, check_config
-from bertforge.model.hf_names import HfTensor, current_name, hf_tensors
+from bertforge.model.hf_config import (
+    ARCHITECTURE,
+    CLASSES,
+    CONFIG_NAMES,
+    ELECTRA_EMBEDDING_SIZE,
+    OWN_KEY,
+    check_config,
+    is_electra,
+)
+from bertforge.model.hf_names import HfTensor, current_name, electra_name, hf_tensors
 from bertforge.model.layers import DRAWS_WEIGHTS, INITIAL_DEVIATION
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.model.tensor_files import InParts, write_tensors
@@ -28,12 +39,12 @@ from bertforge.model.tensor_files import InParts, write_tensors
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _BUFFERS = ("bert.embeddings.position_ids", "bert.embeddings.token_type_ids")
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-Model = BertForPretraining | BertForTask
+Model = BertForPretraining | BertForTask | Electra
 
 
 def _read_head(stored: dict[str, Any], path: Path) -> Head:
     classes = stored.get("architectures") or ()
-    kind = next((kind for kind, name in CLASSES.items() if name in classes and kind != "cnn"), "pretraining")
+    kind = next((kind for kind, name in CLASSES.items() if name in classes and name != "BertModel"), "pretraining")
     try:
         names = stored.get("id2label") or {str(at): f"LABEL_{at}" for at in range(stored.get("num_labels", 2))}
         head = Head(**{"kind": kind, **stored.get(OWN_KEY, {})})
@@ -57,6 +68,8 @@ def _describe_head(head: Head) -> dict[str, Any]:
         described["problem_type"] = "regression" if head.is_regression else classification
     if head.outputs:
         described[OWN_KEY] = {name: value for name, value in dataclasses.asdict(head).items() if name != "labels"}
+    elif head.kind == "encoder":
+        described[OWN_KEY] = {"kind": head.kind}
     return described
 
 
@@ -71,6 +84,8 @@ def read_config(source: ModelSource) -> BertConfig:
     stored = read_json(path)
     check_config(path, stored)
     values = {ours: stored[theirs] for ours, theirs in CONFIG_NAMES.items() if stored.get(theirs) is not None}
+    if is_electra(stored) and (width := stored.get("embedding_size") or ELECTRA_EMBEDDING_SIZE) != values["hidden"]:
+        values["embedding_size"] = width
     head = _read_head(stored, path)
     if stored.get("problem_type") == "regression" and head.kind == "sequence" and head.labels:
         raise not_implemented(path, f"with {len(head.labels)} outputs, problem_type", "regression")
@@ -161,6 +176,14 @@ def set_weights(model: Model, weights: Mapping[str, Tensor]) -> None:
             view_of(model, tensor).copy_(weights[tensor.name])
 
 
+def _class_of(config: BertConfig) -> type[Model]:
+    if config.generator:
+        return Electra
+    if config.teacher or config.head.kind == "encoder":
+        return ObservedBert
+    return BertForPretraining if config.head.kind == "pretraining" else BertForTask
+
+
 def build_model(
     config: BertConfig,
     kernels: Kernels,
@@ -171,19 +194,24 @@ def build_model(
     """With random weights where `weights` has none. Parameters whose names start with one of `frozen` do not train."""
     setting = DRAWS_WEIGHTS.set(any(tensor.name not in weights for tensor in hf_tensors(config)))
     try:
-        model = (BertForPretraining if config.head.kind == "pretraining" else BertForTask)(config, kernels)
+        model = _class_of(config)(config, kernels)
     finally:
         DRAWS_WEIGHTS.reset(setting)
     set_weights(model, weights)
-    model.encoder.recompute = recompute and not frozen
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not name.startswith(frozen))
+    for module in model.modules():
+        if isinstance(module, Encoder):
+            module.recompute = recompute and module.embeddings.tokens.requires_grad
     return model
 
 
 def write_model(folder: Path, config: BertConfig, weights: Mapping[str, Tensor | InParts]) -> int:
     """Returns the CRC-32 of the weights' file."""
     described = {**_describe_head(config.head), **ARCHITECTURE, "initializer_range": INITIAL_DEVIATION}
+    if CLASSES[config.head.kind].startswith("Electra"):
+        described |= {"model_type": "electra", "embedding_size": config.embedding_width}
+        weights = {electra_name(name): weight for name, weight in weights.items()}
     write_json(folder / CONFIG, described | {theirs: getattr(config, ours) for ours, theirs in CONFIG_NAMES.items()})
     if config.sentence_modules:
         config.sentence_modules.write(folder)

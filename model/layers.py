@@ -99,6 +99,7 @@ class LayerNorm(nn.Module):
 
 
 def use_kernels(model: nn.Module, kernels: Kernels) -> None:
-    for module in model.modules():
-        if isinstance(vars(module).get("kernels"), Kernels):
-            module.kernels = kernels  # type: ignore[assignment]
+    """A generator keeps its own: these were tuned and checked on the shapes of the model beside it."""
+    for name, module in model.named_modules():
+        if not name.startswith("generator") and isinstance(vars(module).get("kernels"), Kernels):
+            module.kernels = kernels

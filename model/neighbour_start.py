@@ -26,19 +26,28 @@ def _rotation(angles: Tensor) -> Tensor:
     return torch.cat([torch.cat([cos, sin], 1), torch.cat([-sin, cos], 1)])
 
 
-def neighbour_start(config: BertConfig, offsets: Sequence[int] = (1, -1)) -> dict[str, Tensor]:
+def _projection(embedding: int, hidden: int, waves: int) -> Tensor:
+    """It leaves the waves in their dimensions, with their share of the length, and mixes the rest."""
+    rest = torch.randn(hidden - waves, embedding - waves) / max(hidden - waves, 1) ** 0.5
+    return torch.block_diag(torch.eye(waves), rest) * (hidden / embedding) ** 0.5
+
+
+def neighbour_start(config: BertConfig, offsets: Sequence[int] = (1, -1), waves: int = _WAVES) -> dict[str, Tensor]:
     """The tensors that differ from the paper's start. Head n of a layer looks `offsets[n]` tokens ahead."""
-    hidden, head_size = config.hidden, config.hidden // config.heads
-    count = min(_WAVES, head_size // 2)
+    hidden, embedding, head_size = config.hidden, config.embedding_width, config.hidden // config.heads
+    count = min(waves, head_size // 2)
     speeds, width = _FASTEST_WAVE * _WAVE_RANGE ** -(torch.arange(count) / count), 2 * count
-    angles, positions = torch.arange(config.max_positions)[:, None] * speeds, torch.zeros(config.max_positions, hidden)
-    height = INITIAL_DEVIATION * (_WAVE_SHARE / (1 - _WAVE_SHARE) * hidden / max(count, 1)) ** 0.5
+    angles = torch.arange(config.max_positions)[:, None] * speeds
+    positions = torch.zeros(config.max_positions, embedding)
+    height = INITIAL_DEVIATION * (_WAVE_SHARE / (1 - _WAVE_SHARE) * embedding / max(count, 1)) ** 0.5
     positions[:, :width] = height * torch.cat([angles.sin(), angles.cos()], 1)
     weights = {
         "bert.embeddings.position_embeddings.weight": positions,
-        "bert.embeddings.token_type_embeddings.weight": torch.zeros(config.segments, hidden),
-        "cls.predictions.transform.LayerNorm.weight": torch.full((hidden,), _OUTPUT_SCALE / hidden**0.5),
+        "bert.embeddings.token_type_embeddings.weight": torch.zeros(config.segments, embedding),
+        "cls.predictions.transform.LayerNorm.weight": torch.full((embedding,), _OUTPUT_SCALE / embedding**0.5),
     }
+    if config.embedding_size:
+        weights["bert.embeddings_project.weight"] = _projection(embedding, hidden, width)
     gain = (_NEIGHBOUR_SCORE * head_size**0.5 / (_WAVE_SHARE * hidden)) ** 0.5
     larger = _VALUE_DEVIATION / hidden**0.5 / INITIAL_DEVIATION
     # Not in the upper half: with all its heads taken, BERT-Tiny's next-sentence prediction stays near chance.
@@ -50,3 +59,12 @@ def neighbour_start(config: BertConfig, offsets: Sequence[int] = (1, -1)) -> dic
         own = {"self.query": query, "self.key": key, "self.value": larger * value, "output.dense": larger * output}
         weights |= {f"bert.encoder.layer.{layer}.attention.{name}.weight": one for name, one in own.items()}
     return weights
+
+
+def neighbour_starts(config: BertConfig) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """(the model's, its generator's if it has one). They share positions, so the narrower heads set the waves."""
+    if not config.generator:
+        return neighbour_start(config), {}
+    generator = config.generator_config
+    waves = min(_WAVES, *(one.hidden // one.heads // 2 for one in (config, generator)))
+    return neighbour_start(config, waves=waves), neighbour_start(generator, waves=waves)

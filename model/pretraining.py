@@ -16,8 +16,8 @@ from bertforge.model.layers import LayerNorm, Linear, LinearGelu
 class MaskedTokenHead(nn.Module):
     def __init__(self, config: BertConfig, kernels: Kernels, token_embeddings: nn.Parameter) -> None:
         super().__init__()
-        self.transform = LinearGelu(config.hidden, config.hidden, kernels)
-        self.norm = LayerNorm(config.hidden, config.norm_eps, kernels)
+        self.transform = LinearGelu(config.hidden, config.embedding_width, kernels)
+        self.norm = LayerNorm(config.embedding_width, config.norm_eps, kernels)
         self.decoder = token_embeddings
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
@@ -38,8 +38,11 @@ class BertForPretraining(nn.Module):
 
     def forward(self, batch: Batch, masked: Tensor) -> tuple[Tensor, Tensor]:
         """Logits: [masked, padded vocabulary] for the tokens at `masked` on the flat axis, and [sequences, 2]."""
-        firsts = batch.sequences.offsets[:-1]
-        at_firsts, at_masked = self.encoder(batch, torch.cat([firsts, masked])).split([len(firsts), len(masked)])
+        return self.logits(self.encoder(batch, torch.cat([batch.sequences.offsets[:-1], masked])), len(batch.sequences))
+
+    def logits(self, kept: Tensor, sequences: int) -> tuple[Tensor, Tensor]:
+        """`kept` is the output at each sequence's first token, and then at the masked ones."""
+        at_firsts, at_masked = kept.split([sequences, len(kept) - sequences])
         pooled = torch.tanh(self.pooler(at_firsts))
         return self.masked_token(at_masked), self.next_sentence(pooled)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -21,6 +22,10 @@ class InParts:
 
     shape: tuple[int, ...]
     parts: list[Tensor]
+
+
+def whole(tensor: Tensor | InParts) -> Tensor:
+    return torch.cat(tensor.parts).view(tensor.shape) if isinstance(tensor, InParts) else tensor
 
 
 def _header(tensors: Mapping[str, InParts]) -> bytes:

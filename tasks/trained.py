@@ -25,6 +25,8 @@ from bertforge.tasks.settings import InferenceSettings
 
 log = logging.getLogger(__name__)
 
+GENERATOR_FOLDER = "generator"  # within the folder of a model that was trained to detect its samples
+
 
 @dataclass(frozen=True)
 class TrainedModel:
@@ -33,8 +35,8 @@ class TrainedModel:
     tokenizer: Tokenizer
 
     @classmethod
-    def open(cls, name: str) -> Any:
-        source = checked_source(name, "init")
+    def open(cls, name: str, setting: str = "init") -> Any:
+        source = checked_source(name, setting)
         trained = cls(source, huggingface.read_config(source), load_tokenizer(source, of_model=True))
         if len(trained.tokenizer) > trained.config.vocab_size:
             raise UserError(f"{source}: its tokenizer has more tokens than its model. Restore it from its source.")
@@ -49,6 +51,16 @@ class TrainedModel:
     def sentence_modules(self) -> SentenceModules | None:
         """Read only where they matter, so that other uses of the model do not depend on their being implemented."""
         return read_sentence_modules(self.source, self.longest_trained)
+
+    @cached_property
+    def generator(self) -> Any:
+        if self.config.head.kind != "detection":
+            return None
+        if not (path := self.source.find(f"{GENERATOR_FOLDER}/{huggingface.CONFIG}")):
+            return None
+        self.source.find(f"{GENERATOR_FOLDER}/{huggingface.WEIGHTS}")  # from the Hub, this fetches it beside the other
+        source = ModelSource(str(path.parent), self.source.setting)
+        return type(self)(source, huggingface.read_config(source), self.tokenizer)
 
     def check_finite(self, outputs: np.ndarray) -> None:
         if not np.isfinite(outputs).all():
@@ -72,8 +84,15 @@ class TrainedModel:
         return [tensor.name for tensor in hf_tensors(config) if tensor.name not in weights]
 
     def require_masked_lm_head(self) -> None:
-        if any(name.startswith("cls.predictions") for name in self.lacking(Head())):
-            raise UserError(f"{self.source} has no masked-LM head. Use a pretrained model, not a fine-tuned one.")
+        if not any(name.startswith("cls.predictions") for name in self.lacking(Head())):
+            return
+        remedy = "Use a pretrained model, not a fine-tuned one."
+        if self.config.head.kind == "detection":
+            place = f": init={self.generator.source.name}" if self.generator else ", which is a model of its own"
+            remedy = f"It learnt to detect replaced tokens. Its generator fills masks{place}"
+        elif self.config.head.kind == "encoder":
+            remedy = "It was distilled without one. To train one, go on with `bertforge pretrain init=`."
+        raise UserError(f"{self.source} has no masked-LM head. {remedy}")
 
     def load(self, head: Head, settings: InferenceSettings) -> Any:
         config, dtype = dataclasses.replace(self.config, head=head), DTYPES[settings.precision]

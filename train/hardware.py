@@ -1,6 +1,7 @@
 """Fitting a run to its device: the precision, the micro-batch's size, and the peak FLOP/s that MFU is a share of."""
 
 import ctypes
+import dataclasses
 import gc
 import importlib.metadata
 import platform
@@ -10,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import psutil
 import torch
 
 from bertforge.files.errors import UserError
+from bertforge.kernels.relations import MOST_SCORES
 from bertforge.model.config import BertConfig
 from bertforge.model.hf_names import count_parameters
 from bertforge.train.distributed.ranks import Ranks
@@ -122,20 +123,39 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def activation_bytes(config: BertConfig, seq_len: int, mask_rate: float, compute: ComputeSetup) -> float:
-    """An estimate of the memory that a token of a micro-batch takes."""
+def _activations(config: BertConfig, seq_len: int, mask_rate: float, compute: ComputeSetup) -> float:
+    """How many numbers one model holds for a token."""
     per_layer = 8 * config.hidden + 2 * config.intermediate
     if compute.kernels == "torch":
         per_layer += 5 * config.hidden  # dropout masks, and attention's padded copies
         per_layer += 3 * config.heads * seq_len if compute.device == "cpu" else 0  # there, the scores are stored too
     saved = config.layers * config.hidden + per_layer if compute.recompute else config.layers * per_layer
     # One layer's worth again for the gradients in flight, and the logits with theirs.
-    return (saved + per_layer + 2 * mask_rate * config.vocab_size) * compute.dtype.itemsize
+    return saved + per_layer + 2 * mask_rate * config.vocab_size
+
+
+def activation_bytes(config: BertConfig, seq_len: int, mask_rate: float, compute: ComputeSetup) -> float:
+    """An estimate of the memory that a token of a micro-batch takes."""
+    numbers, in_fp32 = _activations(config, seq_len, mask_rate, compute), 0.0
+    if config.generator:
+        numbers += _activations(config.generator_config, seq_len, 0, compute)
+        in_fp32 = 2 * mask_rate * config.vocab_size  # the logits again, while they are sampled
+    if config.teacher:  # it keeps nothing for a backward pass
+        numbers += _activations(dataclasses.replace(config.teacher.config, layers=0), seq_len, 0, compute)
+        in_fp32 = 3 * 3 * config.hidden  # the relations' gradient, and its copies
+    return numbers * compute.dtype.itemsize + 4 * in_fp32
 
 
 def state_bytes(config: BertConfig, compute: ComputeSetup, ranks: int) -> float:
     """Weights, gradients and their fp32 sums; and shared among the ranks, fp32 weights, two moments and an update."""
     return count_parameters(config) * (2 * compute.dtype.itemsize + 4 + 16 / ranks)
+
+
+def teacher_bytes(config: BertConfig, compute: ComputeSetup) -> float:
+    """Its weights, and the five fp32 matrices of the relations that are compared at a time."""
+    if not config.teacher:
+        return 0
+    return count_parameters(config.teacher.config) * compute.dtype.itemsize + 20 * MOST_SCORES[compute.device]
 
 
 def memory_of(ranks: Ranks) -> int:
@@ -149,7 +169,8 @@ def tokens_within(
     memory: float, config: BertConfig, seq_len: int, mask_rate: float, compute: ComputeSetup, ranks: int
 ) -> int:
     per_token = activation_bytes(config, seq_len, mask_rate, compute)
-    fitting = int((_USABLE_MEMORY * memory - state_bytes(config, compute, ranks)) / per_token) // 512 * 512
+    taken = state_bytes(config, compute, ranks) + teacher_bytes(config, compute)
+    fitting = int((_USABLE_MEMORY * memory - taken) / per_token) // 512 * 512
     return max(seq_len, fitting)
 
 
@@ -173,20 +194,6 @@ def explaining_out_of_memory(max_tokens: int) -> Iterator[None]:
             f"a micro-batch of {max_tokens} tokens does not fit in memory. Lower micro_batch_tokens, or set "
             "activation_checkpointing=true. Neither changes the batch, and the same out then resumes."
         ) from None
-
-
-def attention_flops(config: BertConfig, lengths: np.ndarray) -> float:
-    return 12.0 * config.layers * config.hidden * int(lengths @ lengths)
-
-
-def training_flops(config: BertConfig, lengths: np.ndarray, masked: int) -> float:
-    """Of the matrix products and attention, forward and backward. Padding, recomputation and skipped rows count nil."""
-    tokens = int(lengths.sum())
-    read = len(lengths) + masked if config.head.is_pooled else tokens
-    before_attention, after_attention = 3 * config.hidden**2, (config.hidden + 2 * config.intermediate) * config.hidden
-    layers = before_attention * config.layers * tokens + after_attention * ((config.layers - 1) * tokens + read)
-    head = (config.hidden + config.vocab_size) * config.hidden * masked
-    return 6.0 * (layers + head) + attention_flops(config, lengths)
 
 
 def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:

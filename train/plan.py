@@ -16,11 +16,12 @@ from bertforge.files.hub import ModelSource
 from bertforge.files.keys import differences
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
+from bertforge.model.generator_weights import joined_weights
 from bertforge.model.hf_names import HfTensor, hf_tensors
-from bertforge.model.neighbour_start import neighbour_start
+from bertforge.model.neighbour_start import neighbour_starts
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
-from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint import checkpoints, model_files
 from bertforge.train.checkpoint.init import InitCheckpoint
 from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed.deepspeed_config import check_overrides
@@ -35,6 +36,9 @@ log = logging.getLogger(__name__)
 SIZES = ("layers", "hidden", "heads", "intermediate", "max_positions")
 PREFIXES = ("", "phase2.")  # of each phase's keys
 UNSIZED = 10**12  # the steps of a phase that is still to be fitted to a budget
+_PRETRAINED = ("bert.", "cls.", "discriminator_predictions.")  # how the names of such tensors start
+# A branch has the same tensors as its run.
+_OF_THE_GENERATOR = ("objective.generator_hidden", "objective.generator_layers", "objective.sharing")
 
 
 def has_own_length(second: SecondPhaseSettings) -> bool:
@@ -156,13 +160,13 @@ class Plan:
     def starting_weights(self, checkpoint: Path | None) -> dict[str, Tensor]:
         """By Hugging Face's names. What is missing here starts from random values."""
         if checkpoint:
-            return huggingface.read_weights(ModelSource(str(checkpoint), "checkpoint"), self.config)
+            return model_files.read_weights(checkpoint, self.config)
         if not self.init:
-            return neighbour_start(self.config) if self.neighbour_start else {}
+            return joined_weights(self.config, *neighbour_starts(self.config)) if self.neighbour_start else {}
         weights = self.init.weights(self.config, self.tokenizer)
         names = [one.name for one in hf_tensors(self.config)]
         # A task's own layers are expected to be new.
-        if missing := [name for name in names if name.startswith(("bert.", "cls.")) and name not in weights]:
+        if missing := [name for name in names if name.startswith(_PRETRAINED) and name not in weights]:
             log.warning("%s lacks these tensors, which start afresh: %s", self.init.source, ", ".join(missing))
         if self.output_bias:
             weights.setdefault(names[-1], torch.full((self.config.head.outputs,), self.output_bias))
@@ -175,10 +179,14 @@ class Plan:
         checkpoint = checkpoints.find_checkpoint(self.resume_from, "resume_from")
         source = ModelSource(str(checkpoint), "resume_from")
         if difference := differences(_shape_of(huggingface.read_config(source)), _shape_of(self.config)):
-            raise UserError(f"{source} is another model: {difference}. Give the same model= or init= as that run had.")
+            remedy = "Give the same model= or init=, and objective, as that run had."
+            raise UserError(f"{source} is another model: {difference}. {remedy}")
         if load_tokenizer(source).fingerprint != self.tokenizer.fingerprint:
             raise UserError(f"{source} has another tokenizer than these shards. Use shards made with it.")
         state = checkpoints.read_state(checkpoint)
+        generators = ({name: job.get(name) for name in _OF_THE_GENERATOR} for job in (state["job"], self.metadata))
+        if difference := differences(*generators):
+            raise UserError(f"{source} has another generator: {difference}. Keep those values.")
         if (state["job"]["optimizer.name"] == "muon") != (self.settings.optimizer.name == "muon"):
             raise UserError(
                 f"{source} holds the state of another optimizer. Keep that one, or start afresh with init=."

@@ -8,6 +8,7 @@ from bertforge.kernels.selection.backend import select_kernels
 from bertforge.model.config import BertConfig
 from bertforge.model.pretraining import BertForPretraining
 from bertforge.train import hardware
+from bertforge.train.flops import training_flops
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CONFIG = BertConfig(1024, layers=3, hidden=64, heads=1, intermediate=256)
@@ -21,7 +22,7 @@ def loss(model, device):
 def test_counted_flops_are_those_that_pytorch_counts():
     with FlopCounterMode(display=False) as counter:
         loss(BertForPretraining(CONFIG), torch.device("cpu")).backward()
-    assert hardware.training_flops(CONFIG, np.full(2, 120), 36) == pytest.approx(counter.get_total_flops(), rel=0.005)
+    assert training_flops(CONFIG, np.full(2, 120), 36) == pytest.approx(counter.get_total_flops(), rel=0.005)
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])

@@ -7,6 +7,7 @@ from bertforge.model.config import BertConfig
 from bertforge.model.hf_names import count_parameters
 from bertforge.train.budget.timings import Timings
 from bertforge.train.budget.work import Work, objective_of, step_work
+from bertforge.train.flops import networks
 from bertforge.train.hardware import Card
 from bertforge.train.plan import Plan
 
@@ -17,6 +18,7 @@ _LAUNCH_SECONDS = 30e-6  # of the host's time, for each kernel
 _UPDATE_SECONDS = 2e-3  # its launches, and the step's one wait for the device
 # Bytes moved for each parameter.
 _ACCUMULATED, _UPDATED, _REDUCED, _GATHERED, _SAVED = 9, 50, 4, 2, 12
+_SAMPLED, _RELATED = 26, 112  # bytes moved for each of a generator's logits, and for each score of a relation
 _TO_HOST, _TO_DISK = 25e9, 1e9  # bytes a second, in a save
 START_UP_SECONDS = 120  # imports, the kernels' check and tuning
 GPUS_IN_A_NODE, NETWORK_GBS = 8, 25
@@ -34,16 +36,23 @@ class Machine:
 def device_seconds(config: BertConfig, work: Work, machine: Machine) -> float:
     """Of one micro-batch, forward and backward, if the device never waits for the host."""
     peak, bandwidth = machine.card.tflops * 1e12, BANDWIDTH_SHARE * machine.card.memory_gbs * 1e9
-    layer_tokens, logits = config.layers * work.tokens, work.masked * config.vocab_size
+    logits = work.masked * config.vocab_size
+    # Tokens times layers times widths, over the model and any generator or teacher.
+    hidden = work.tokens * sum(share * one.layers * one.hidden for one, share in networks(config))
+    intermediate = work.tokens * sum(share * one.layers * one.intermediate for one, share in networks(config))
 
     # A narrow model's products wait for memory, and not for arithmetic.
-    in_products = 3 * (layer_tokens * (8 * config.hidden + 2 * config.intermediate) + logits)
+    in_products = 3 * (8 * hidden + 2 * intermediate + logits)
     computing = (work.flops - work.attention_flops) / (PRODUCTS_SHARE * peak)
     products = max(computing, in_products * machine.itemsize / bandwidth)
 
     # Passes over a tensor: attention makes 12, the LayerNorms 16, GELU 5 and cross-entropy 3.
-    between_products = layer_tokens * (28 * config.hidden + 5 * config.intermediate) + 3 * logits
+    between_products = 28 * hidden + 5 * intermediate + 3 * logits
     moved = between_products * machine.itemsize + _ACCUMULATED * count_parameters(config)
+    if config.generator:
+        moved += _SAMPLED * logits
+    if config.teacher:
+        moved += _RELATED * 3 * config.teacher.relation_heads * work.token_pairs
     return machine.correction * (products + work.attention_flops / (_ATTENTION_SHARE * peak) + moved / bandwidth)
 
 
@@ -51,7 +60,7 @@ def _passes_seconds(config: BertConfig, work: Work, machine: Machine, max_tokens
     """(how many micro-batches each GPU makes of the work, the time of one)"""
     own_tokens = work.tokens / machine.gpus
     count = math.ceil(own_tokens / max_tokens)
-    launching = (40 * config.layers + 47) * _LAUNCH_SECONDS
+    launching = sum(share * (40 * one.layers + 47) for one, share in networks(config)) * _LAUNCH_SECONDS
     return count, max(device_seconds(config, work.scaled_to(own_tokens / count), machine), launching)
 
 
@@ -59,7 +68,8 @@ def _update_seconds(plan: Plan, machine: Machine) -> float:
     config, card = plan.config, machine.card
     seconds = _UPDATED * count_parameters(config) / (BANDWIDTH_SHARE * card.memory_gbs * 1e9)
     if plan.settings.optimizer.name == "muon":  # five iterations of three products, on each of a layer's six matrices
-        flops = 5 * config.layers * config.hidden**2 * (28 * config.hidden + 8 * config.intermediate)
+        trained = [config, config.generator_config] if config.generator else [config]
+        flops = sum(5 * one.layers * one.hidden**2 * (28 * one.hidden + 8 * one.intermediate) for one in trained)
         seconds += flops / (_MUON_SHARE * card.tflops * 1e12)
     return _UPDATE_SECONDS + seconds / machine.gpus
 

@@ -28,7 +28,7 @@ def micro_batch_tokens(plan: Plan, phase: Phase, on_gpu: bool, ranks: int, card:
 
 def describe_memory(plan: Plan, on_gpu: bool, ranks: int, card: hardware.Card | None) -> list[str]:
     config, compute = plan.config, _compute_setup(plan, on_gpu)
-    state = hardware.state_bytes(config, compute, ranks) / 2**30
+    state = (hardware.state_bytes(config, compute, ranks) + hardware.teacher_bytes(config, compute)) / 2**30
     machine = f"device={compute.device}, {compute.dtype}, ranks={ranks}"
     lines = [f"estimated memory a rank ({machine}): {state:.1f} GiB of weights and optimizer"]
     for phase in plan.phases:

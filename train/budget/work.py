@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bertforge.model.config import BertConfig
-from bertforge.train import hardware
+from bertforge.train.flops import attention_flops, training_flops
 from bertforge.train.objectives.masked_lm import MaskedLmObjective
 from bertforge.train.plan import Phase
 
@@ -18,17 +18,19 @@ class Work:
     masked: float
     flops: float  # forward and backward
     attention_flops: float  # which are among `flops`
+    token_pairs: float  # within a row
 
     @classmethod
     def of_rows(cls, config: BertConfig, lengths: np.ndarray, mask_rate: float) -> "Work":
         tokens = int(lengths.sum())
         masked = round(mask_rate * (tokens - 2 * len(lengths)))  # [CLS] and [SEP] are never masked
-        flops = hardware.training_flops(config, lengths, masked)
-        return cls(tokens, masked, flops, hardware.attention_flops(config, lengths))
+        flops = training_flops(config, lengths, masked)
+        return cls(tokens, masked, flops, attention_flops(config, lengths), int(lengths @ lengths))
 
     def scaled_to(self, tokens: float) -> "Work":
         factor = tokens / self.tokens
-        return Work(tokens, factor * self.masked, factor * self.flops, factor * self.attention_flops)
+        amounts = self.masked, self.flops, self.attention_flops, self.token_pairs
+        return Work(tokens, *(factor * amount for amount in amounts))
 
 
 def objective_of(phase: Phase) -> MaskedLmObjective:

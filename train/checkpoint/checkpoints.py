@@ -16,10 +16,10 @@ from bertforge.files import outputs
 from bertforge.files.checksums import FORMAT_VERSION, STATE, checksum_of, find_damage, require_sound
 from bertforge.files.errors import UserError
 from bertforge.files.text import read_json
-from bertforge.model import huggingface
 from bertforge.model.config import BertConfig
 from bertforge.model.tensor_files import InParts, write_tensors
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+from bertforge.train.checkpoint.model_files import model_folders, write_weights
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +47,10 @@ def write_checkpoint(
     state: dict[str, Any],
 ) -> None:
     with outputs.new_folder(target) as temporary:
-        known = {huggingface.WEIGHTS: huggingface.write_model(temporary, config, weights)}
-        # Later positions are untrained, so the tokenizer should warn of, or truncate, longer texts.
-        tokenizer.save(temporary, state["longest_trained"])
+        known = write_weights(temporary, config, weights)
+        for folder in model_folders(temporary):
+            # Later positions are untrained, so the tokenizer should warn of, or truncate, longer texts.
+            tokenizer.save(folder, state["longest_trained"])
         for name, tensors in moments.items():
             known[f"{name}.safetensors"] = write_tensors(temporary / f"{name}.safetensors", tensors)
         names = sorted(str(path.relative_to(temporary)) for path in temporary.rglob("*") if path.is_file())

@@ -18,11 +18,20 @@ from bertforge.model.hf_names import count_parameters
 from bertforge.model.sentence_modules import read_sentence_modules
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.train.checkpoint import checkpoints
+from bertforge.train.checkpoint.model_files import model_folders
 from bertforge.train.checkpoint.origin import RECORD, Origin, record_of
 
 log = logging.getLogger(__name__)
 
 _PIPELINES = {"pretraining": "fill-mask", "tokens": "token-classification", "span": "question-answering"}
+_PIPELINES |= dict.fromkeys(("detection", "encoder"), "feature-extraction")
+_LOSSES = {"mlm_loss": "masked-LM loss", "rtd_loss": "detection loss", "relation_loss": "relation loss"}
+_LIMITS = {
+    "detection": "It has no pooler and no masked-LM head. The folder `generator` holds the small model that filled "
+    "its masks, an `ElectraForMaskedLM`.\n\n",
+    "encoder": "It has no pooler and no masked-LM head. What follows the last layer's queries, keys and values had no "
+    "part in the loss, so fine-tune it before use.\n\n",
+}
 _NOT_SHOWN = ("data", "init", "resume_from", "labels")
 
 
@@ -77,6 +86,11 @@ def model_card(config: BertConfig, lowercase: bool, state: dict[str, Any]) -> st
         "Tokens seen": f"{state['tokens']:,}",
         "Optimizer": f"{job['optimizer.name']}, peak lr {job['optimizer.lr']:g}, batches of {job['batch_size']:,}",
     }
+    if job.get("objective") == "rtd":
+        facts["Objective"] = "replaced-token detection"
+    elif job.get("objective") == "distill":
+        teacher = f"`{origin['teacher']}`" if origin.get("teacher") else "a model from a local folder"
+        facts["Objective"] = f"distillation of {teacher}"
     if origin.get("recipe"):
         facts["Recipe"] = f"`{origin['recipe']}`"
     head = config.head
@@ -85,7 +99,9 @@ def model_card(config: BertConfig, lowercase: bool, state: dict[str, Any]) -> st
         facts["Task"] = str(head.task)
         facts |= {f"Dev {name}": f"{value:.2f}" for name, value in (validation or {}).items()}
     elif validation:
-        facts["Latest validation masked-LM loss"] = f"{validation['mlm_loss']:.3f}"
+        losses = _LOSSES | ({"mlm_loss": "loss of the generator"} if head.kind == "detection" else {})
+        facts |= {f"Latest validation {losses[key]}": f"{validation[key]:.3f}" for key in losses if key in validation}
+    limits = _LIMITS.get(head.kind, "")
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     return f"""---
 library_name: transformers
@@ -99,7 +115,7 @@ tags: [bert]
 |---|---|
 {table}
 
-Positions past the longest length trained hold no knowledge, so the tokenizer's `model_max_length` stops there.
+{limits}Positions past the longest length trained hold no knowledge, so the tokenizer's `model_max_length` stops there.
 
 ```python
 from transformers import AutoTokenizer, {loader}
@@ -114,11 +130,15 @@ Before you publish it, describe the data and its licence here: Bertforge knows n
 def export_checkpoint(checkpoint: Path, out: Path) -> None:
     source, state = ModelSource(str(checkpoint), "checkpoint"), checkpoints.read_state(checkpoint)
     tokenizer, config = load_tokenizer(source), huggingface.read_config(source)
-    huggingface.read_weights(source, config)  # a checksum does not show that they are finite
+    for folder in model_folders(checkpoint):  # a checksum does not show that the weights are finite
+        own = ModelSource(str(folder), "checkpoint")
+        huggingface.read_weights(own, huggingface.read_config(own))
     with outputs.new_folder(out) as temporary:
-        for name in (huggingface.CONFIG, huggingface.WEIGHTS):
-            shutil.copyfile(checkpoint / name, temporary / name)
-        tokenizer.save(temporary, state["longest_trained"])
+        for folder in model_folders(checkpoint):
+            (target := temporary / folder.relative_to(checkpoint)).mkdir(exist_ok=True)
+            for name in (huggingface.CONFIG, huggingface.WEIGHTS):
+                shutil.copyfile(folder / name, target / name)
+            tokenizer.save(target, state["longest_trained"])
         if modules := read_sentence_modules(source, state["longest_trained"]):
             modules.write(temporary)
         card = model_card(config, tokenizer.normalization["do_lower_case"], state)

@@ -2,11 +2,15 @@
 
 import dataclasses
 import logging
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from bertforge.files.errors import UserError
 from bertforge.model import huggingface
 from bertforge.model.config import BertConfig, Head
+from bertforge.model.generator_weights import joined_weights
 from bertforge.model.growing import grow_weights
 from bertforge.preprocessing.tokenizer.encoding import CONTINUATION, Tokenizer
 from bertforge.tasks.trained import TrainedModel
@@ -15,6 +19,16 @@ log = logging.getLogger(__name__)
 
 
 class InitCheckpoint(TrainedModel):
+    @classmethod
+    def open(cls, name: str, setting: str = "init") -> Any:
+        trained = super().open(name, setting)
+        if trained.config.embedding_size and setting == "init":
+            raise UserError(
+                f"{trained.source} has embeddings of another width than its layers, so it cannot be trained as a BERT. "
+                "If it is a generator, name the model that it belongs to."
+            )
+        return trained
+
     def new_ids(self, tokenizer: Tokenizer) -> list[int] | None:
         """The tokens that `tokenizer` appends or puts in unused places; None if it differs in any other way."""
         old, new = self.tokenizer, tokenizer
@@ -46,4 +60,16 @@ class InitCheckpoint(TrainedModel):
                 f"{', '.join(sorted(lost))}. To keep them, run `bertforge preprocess` with tokenizer={self.source.name}"
             )
         weights = huggingface.read_weights(self.source, dataclasses.replace(self.config, head=head))
-        return grow_weights(weights, config, spellings)
+        weights = grow_weights(weights, config, spellings)
+        if not config.generator:
+            return weights
+        if not self.generator:
+            log.warning("%s has no generator, so a new one starts from random weights", self.source)
+            return joined_weights(config, weights, {})
+        generator = huggingface.read_weights(self.generator.source, self.generator.config)
+        return joined_weights(config, weights, grow_weights(generator, config, spellings))
+
+    def shares_its_embeddings(self) -> bool:
+        """With its generator."""
+        own, generator = (huggingface.find_weights(one.source, one.config) for one in (self, self.generator))
+        return all(torch.equal(own[name], generator[name]) for name in own if name.startswith("bert.embeddings."))

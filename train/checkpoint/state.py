@@ -45,9 +45,11 @@ class TrainingState:
         return True
 
     def warn_if_worse_than_init(self) -> None:
-        final_loss = (self.validation or {}).get("mlm_loss")
+        validation = self.validation or {}
+        name, key = ("loss", "loss") if "relation_loss" in validation else ("masked-LM loss", "mlm_loss")
+        final_loss = validation.get(key)
         if self.init_loss and final_loss and not final_loss <= self.init_loss:
-            losses = f"validation masked-LM loss {final_loss:.3f}, from {self.init_loss:.3f}"
+            losses = f"validation {name} {final_loss:.3f}, from {self.init_loss:.3f}"
             log.warning("the model ends worse than init: %s. Lower optimizer.lr", losses)
 
 

@@ -1,20 +1,27 @@
 """Shards and `pretrain`'s settings, checked against each other and turned into a plan. Nothing here writes."""
 
 import dataclasses
+import logging
 import math
 from typing import Any
 
 from bertforge.files.errors import UserError
+from bertforge.model.companions.student import unreached_parameters
 from bertforge.model.config import BertConfig, Head
-from bertforge.preprocessing.rows.masks import Masking
 from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.train.budget.sizing import fit_to_tokens
 from bertforge.train.checkpoint.init import InitCheckpoint
+from bertforge.train.commands.companions import generator_for, objective_identity, open_teacher
+from bertforge.train.data.fresh_masks import MaskSchedule
+from bertforge.train.objectives.distill import DistillObjective, TeacherModel
 from bertforge.train.objectives.masked_lm import MaskedLmObjective
+from bertforge.train.objectives.rtd import RtdObjective
 from bertforge.train.optim.schedule import Schedule
 from bertforge.train.plan import SIZES, UNSIZED, Phase, Plan, has_own_length
 from bertforge.train.settings import PretrainSettings, ShortRowSettings
+
+log = logging.getLogger(__name__)
 
 
 def _length(steps: int | None, epochs: float | None, batch_size: int, shards: ShardSet, prefix: str) -> int:
@@ -39,39 +46,59 @@ def _second_length(settings: PretrainSettings, shards: ShardSet) -> int:
     return _length(second.steps, second.epochs, second.batch_size, shards, "phase2.")
 
 
-def _fresh_masking(settings: PretrainSettings, shards: ShardSet) -> Masking | None:
-    if not (settings.fresh_masks or settings.masking or settings.mask_rate):
+def _fresh_masks(settings: PretrainSettings, shards: ShardSet) -> MaskSchedule | None:
+    """In phase 1."""
+    if not (settings.fresh_masks or settings.masking or settings.mask_rate or settings.mask_rate_end):
         return None
-    return Masking(settings.masking or shards.settings["masking"], settings.mask_rate or shards.settings["mask_rate"])
+    rate = settings.mask_rate or shards.settings["mask_rate"]
+    return MaskSchedule(settings.masking or shards.settings["masking"], rate, settings.mask_rate_end or rate)
 
 
-def _objective(settings: PretrainSettings, shards: ShardSet, short_rows: ShortRowSettings) -> MaskedLmObjective:
-    objective = MaskedLmObjective(shards, settings.seed, _fresh_masking(settings, shards), short_rows)
+def _objective(
+    settings: PretrainSettings, shards: ShardSet, teacher: TeacherModel | None, is_first: bool
+) -> MaskedLmObjective:
+    masks, short_rows = _fresh_masks(settings, shards), settings.short_rows
+    if not is_first:
+        masks, short_rows = masks and dataclasses.replace(masks, first_rate=masks.last_rate), ShortRowSettings()
+    if settings.objective.name == "rtd":
+        return RtdObjective(shards, settings.seed, masks, short_rows, settings.objective)
+    if teacher:
+        weight = settings.objective.mlm_weight
+        weights = weight, weight * settings.pair_loss_weight
+        return DistillObjective(shards, settings.seed, masks if weight else None, short_rows, teacher, weights)
+    objective = MaskedLmObjective(shards, settings.seed, masks, short_rows)
     objective.loss_weights = (1.0, settings.pair_loss_weight)
     return objective
 
 
-def _phases(settings: PretrainSettings, sets: list[ShardSet]) -> list[Phase]:
+def _sets_in_use(settings: PretrainSettings) -> list[ShardSet]:
+    sets = open_shard_sets(settings.data)
     if len(sets) > 2:
         raise UserError(f"data={settings.data} holds {len(sets)} lengths, and a run takes one or two. Name one.")
+    return sets if len(sets) == 2 and _second_length(settings, sets[1]) else sets[:1]
+
+
+def _phases(settings: PretrainSettings, sets: list[ShardSet], teacher: TeacherModel | None) -> list[Phase]:
     (first, *others), second = sets, settings.phase2
     decay = settings.decay_power, settings.decay_share, settings.schedule
     schedule = Schedule(settings.optimizer.lr, settings.warmup, *decay, settings.warmup_steps)
     steps = UNSIZED if _budget(settings) else _length(settings.steps, settings.epochs, settings.batch_size, first, "")
-    objective = _objective(settings, first, settings.short_rows)
+    objective = _objective(settings, first, teacher, is_first=True)
     phases = [Phase(objective, 0, steps, settings.batch_size, schedule, settings.validation.every)]
-    if others and (more := _second_length(settings, others[0])):
+    for shards in others:
         lr = settings.optimizer.lr * second.lr_share if second.lr is None else second.lr
         schedule = Schedule(lr, second.warmup, *decay, second.warmup_steps)
-        objective = _objective(settings, others[0], ShortRowSettings())
+        objective, more = _objective(settings, shards, teacher, is_first=False), _second_length(settings, shards)
         phases.append(Phase(objective, steps, more, second.batch_size, schedule, settings.validation.every))
     return phases
 
 
 def _metadata(settings: PretrainSettings, shards: ShardSet) -> dict[str, Any]:
     metadata: dict[str, Any] = {} if settings.decay_share == 1 else {"decay_share": settings.decay_share}
-    if masking := _fresh_masking(settings, shards):
-        metadata |= {"fresh_masks": True, "masking": masking.unit, "mask_rate": masking.rate}
+    if masks := _fresh_masks(settings, shards):
+        metadata |= {"fresh_masks": True, "masking": masks.unit, "mask_rate": masks.first_rate}
+        if masks.last_rate != masks.first_rate:
+            metadata["mask_rate_end"] = masks.last_rate
     if settings.pair_loss_weight != 1:
         metadata["pair_loss_weight"] = settings.pair_loss_weight
     if settings.model.neighbour_start:
@@ -104,6 +131,25 @@ def _config(settings: PretrainSettings, init: InitCheckpoint | None, tokenizer: 
     return dataclasses.replace(config, dropout=settings.model.dropout, attention_dropout=settings.model.dropout)
 
 
+def _with_objective(
+    settings: PretrainSettings, config: BertConfig, init: InitCheckpoint | None, sets: list[ShardSet]
+) -> tuple[BertConfig, TeacherModel | None]:
+    """The model with the head that its objective trains, and with its generator or its teacher."""
+    objective = settings.objective
+    if objective.name == "distill":
+        teacher = open_teacher(settings, config, sets)
+        head = Head("pretraining" if objective.mlm_weight else "encoder")
+        return dataclasses.replace(config, head=head, teacher=teacher.shape), teacher
+    if settings.teacher:
+        raise UserError(f"teacher is set, but objective={objective.name} has none. Add objective=distill.")
+    if objective.name == "rtd":
+        generator = generator_for(objective, config, init)
+        return dataclasses.replace(config, head=Head("detection"), generator=generator), None
+    if init and init.generator:
+        log.warning("%s goes on as a masked LM, without its generator. To keep that, set objective=rtd", init.source)
+    return config, None
+
+
 def _foreign_tokenizer(shards: ShardSet, owner: object) -> UserError:
     return UserError(
         f"the shards in {shards.folder} were made with another tokenizer than that of {owner}, so their ids mean "
@@ -131,14 +177,17 @@ def _check_shards(shards: ShardSet, first: ShardSet, plan: Plan) -> None:
 
 def make_plan(settings: PretrainSettings) -> Plan:
     """With `gpu_hours`, its steps are still to be fitted."""
-    sets = open_shard_sets(settings.data)
-    phases = _phases(settings, sets)
-    sets, tokenizer = sets[: len(phases)], sets[0].tokenizer
+    sets = _sets_in_use(settings)
+    tokenizer = sets[0].tokenizer
     init = InitCheckpoint.open(settings.init) if settings.init else None
     if init and init.new_ids(tokenizer) is None:
         raise _foreign_tokenizer(sets[0], settings.init)
     config, has_pairs = _config(settings, init, tokenizer), any(one.settings["pairs"] != "none" for one in sets)
-    metadata = _metadata(settings, sets[0]) | _budget(settings)
+    config, teacher = _with_objective(settings, config, init, sets)
+    phases = _phases(settings, sets, teacher)
+    metadata = (
+        _metadata(settings, sets[0]) | objective_identity(settings.objective, config, teacher) | _budget(settings)
+    )
     if len(phases) == 2 and phases[1].steps == UNSIZED:
         metadata["phase2.share"] = settings.phase2.share
     plan = Plan(
@@ -149,6 +198,7 @@ def make_plan(settings: PretrainSettings) -> Plan:
         init,
         metadata,
         settings.resume_from,
+        frozen=unreached_parameters(config) if config.head.kind == "encoder" else (),
         has_pairs=has_pairs and settings.pair_loss_weight > 0,
         neighbour_start=settings.model.neighbour_start,
     )

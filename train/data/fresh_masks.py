@@ -1,5 +1,7 @@
 """Drawing new masks for stored rows. They depend on the seed and the row's place in the run, and not on the rank."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 
@@ -7,6 +9,18 @@ from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.ragged import from_arrow, offsets_of, ranges
 from bertforge.preprocessing.rows.masks import Masking, masked_columns
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+
+
+@dataclass(frozen=True)
+class MaskSchedule:
+    """The rate moves in a straight line over a phase."""
+
+    unit: str
+    first_rate: float
+    last_rate: float
+
+    def at(self, progress: float) -> Masking:
+        return Masking(self.unit, self.first_rate + progress * (self.last_rate - self.first_rate))
 
 
 def with_fresh_masks(rows: pa.Table, row_seeds: np.ndarray, masking: Masking, tokenizer: Tokenizer) -> pa.Table:

@@ -37,5 +37,6 @@ def cut_rows(rows: pa.Table, longest: int) -> pa.Table:
         "masked_positions": to_arrow(positions % longest, new_counts),
         "masked_ids": to_arrow(from_arrow(rows["masked_ids"])[0], new_counts),
         "next_sentence_label": np.where(counts == 1, rows["next_sentence_label"].to_numpy(), NO_PAIR)[owners],
+        "seed": rows["seed"].to_numpy()[owners],
     }
     return pa.table(columns)

@@ -15,6 +15,7 @@ from torch import Tensor
 from bertforge.files.errors import UserError
 from bertforge.kernels.selection.devices import DTYPES
 from bertforge.kernels.sets import Kernels
+from bertforge.model.config import BertConfig
 from bertforge.model.encoder import Layer
 from bertforge.model.hf_names import HfTensor, hf_tensors
 from bertforge.model.huggingface import Model
@@ -44,6 +45,16 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
+def _block_of(tensor: HfTensor, config: BertConfig, blocks: int) -> int | None:
+    """None if it is reduced after the backward pass."""
+    if not blocks or not tensor.is_layer_matrix or tensor.layer is None:
+        return None
+    # A block leaves once each matrix has had one gradient, and a student's last layer may get two.
+    if config.teacher and tensor.layer == config.layers - 1:
+        return None
+    return tensor.layer * blocks // config.layers
+
+
 def _parameter_groups(
     model: Model, tensors: list[HfTensor], settings: OptimizerSettings, has_pairs: bool, blocks: int
 ) -> list[dict[str, Any]]:
@@ -52,7 +63,7 @@ def _parameter_groups(
     for tensor in tensors:
         # With no pairs their heads get no gradient, and decay alone would shrink them to nothing.
         decays = len(tensor.shape) > 1 and (has_pairs or not tensor.is_for_pairs)
-        block = tensor.layer * blocks // model.config.layers if blocks and tensor.is_layer_matrix else None
+        block = _block_of(tensor, model.config, blocks)
         own = kinds.setdefault((decays, settings.name == "muon" and tensor.is_layer_matrix, block), {})
         own[tensor.parameter] = model.get_parameter(tensor.parameter)
     return [

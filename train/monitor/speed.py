@@ -11,7 +11,7 @@ import torch
 
 from bertforge.model.config import BertConfig
 from bertforge.train.data.order import RankBatch
-from bertforge.train.hardware import training_flops
+from bertforge.train.flops import training_flops
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,9 @@ from bertforge.kernels.sets import Kernels
 from bertforge.model import pretraining
 from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.ragged import from_arrow, to_arrow
-from bertforge.preprocessing.rows.masks import Masking
 from bertforge.preprocessing.shards.format import ShardSet
 from bertforge.train.data import loader
-from bertforge.train.data.fresh_masks import with_fresh_masks
+from bertforge.train.data.fresh_masks import MaskSchedule, with_fresh_masks
 from bertforge.train.data.order import RankBatch, rows_at
 from bertforge.train.data.short_rows import cut_rows, longest_row
 from bertforge.train.distributed.engine import Engine
@@ -39,7 +38,7 @@ class MaskedLmLoss:
         positions = to_arrow(np.tile(np.arange(counts[0]), rows), counts)
         columns = {"input_ids": to_arrow(np.arange(lengths.sum()) % 5, lengths), "b_start": lengths}
         columns |= {"masked_positions": positions, "masked_ids": to_arrow(np.ones(counts.sum(), int), counts)}
-        return pa.table(columns | {"next_sentence_label": np.zeros(rows, np.int8)})
+        return pa.table(columns | {"next_sentence_label": np.zeros(rows, np.int8), "seed": np.arange(rows)})
 
     def tokens_in(self, micro_batch: pa.Table) -> int:
         return len(from_arrow(micro_batch["input_ids"])[0])
@@ -54,19 +53,23 @@ class MaskedLmLoss:
         """With no masked token or no pair, that loss is zero and its accuracy unknown."""
         means = [loss / max(count, 1) for loss, count in zip(losses, counts, strict=True)]
         metrics: Metrics = {"loss": sum(mean * weight for mean, weight in zip(means, self.loss_weights, strict=True))}
-        for name, mean, hits, count in zip(("mlm", "nsp"), means, correct, counts, strict=True):
+        for name, mean, hits, count in zip(("mlm", "nsp"), means, correct, counts, strict=False):
             metrics[f"{name}_loss"] = mean
             metrics[f"{name}_accuracy"] = hits / count if count else None
         return metrics
 
 
 class MaskedLmObjective(MaskedLmLoss):
-    """Without a `masking` it trains on the shards' own masks. Validation always does, and on whole rows."""
+    """Without `masks` it trains on the shards' own. Validation always does, and on whole rows.
 
-    def __init__(self, shards: ShardSet, seed: int, masking: Masking | None, short_rows: ShortRowSettings) -> None:
-        super().__init__(shards.seq_len, max(shards.settings["mask_rate"], masking.rate if masking else 0))
-        self.shards, self._masking, self._short_rows = shards, masking, short_rows
-        self.training_mask_rate: float = masking.rate if masking else shards.settings["mask_rate"]
+    The other objectives of pretraining read the same rows, each of which gets a `seed` for whatever is drawn for it.
+    """
+
+    def __init__(self, shards: ShardSet, seed: int, masks: MaskSchedule | None, short_rows: ShortRowSettings) -> None:
+        stored_rate = shards.settings["mask_rate"]
+        super().__init__(shards.seq_len, max(stored_rate, masks.first_rate, masks.last_rate) if masks else stored_rate)
+        self.shards, self._masks, self._short_rows = shards, masks, short_rows
+        self.training_mask_rate: float = masks.at(0.5).rate if masks else stored_rate  # on average
         self._seed = int(hash64(seed, shards.seq_len)[0])
         self.fingerprint, self.can_validate = shards.fingerprint, bool(shards.validation)
         self.unigram_loss: float | None = shards.unigram_loss
@@ -95,28 +98,44 @@ class MaskedLmObjective(MaskedLmLoss):
     def first_lengths(self, count: int) -> np.ndarray:
         return self.shards.train.lengths(self.rows_from(0, count))
 
+    def with_counts(self, batch: RankBatch) -> RankBatch:
+        """With a count for each of this objective's losses. The loader's are of the masked tokens and the pairs."""
+        return batch
+
     def read_batch(self, place: int, count: int, progress: float, ranks: Ranks, max_tokens: int) -> RankBatch:
         longest = longest_row(self._short_rows, progress, self.seq_len)
 
         def edit(rows: pa.Table, places: np.ndarray) -> pa.Table:
-            if self._masking:
-                rows = with_fresh_masks(rows, hash64(self._seed, place + places), self._masking, self.shards.tokenizer)
+            seeds = hash64(self._seed, place + places)
+            if self._masks:
+                rows = with_fresh_masks(rows, seeds, self._masks.at(progress), self.shards.tokenizer)
+            rows = rows.append_column("seed", pa.array(seeds))
             return cut_rows(rows, longest) if longest < self.seq_len else rows
 
-        return loader.read_batch(self.shards.train, self.rows_from(place, count), ranks, max_tokens, edit)
+        rows = self.rows_from(place, count)
+        return self.with_counts(loader.read_batch(self.shards.train, rows, ranks, max_tokens, edit))
+
+    def _validation_batch(self, numbers: np.ndarray, ranks: Ranks, max_tokens: int) -> RankBatch:
+        def edit(rows: pa.Table, places: np.ndarray) -> pa.Table:
+            return rows.append_column("seed", pa.array(numbers[places]))
+
+        return self.with_counts(loader.read_batch(self.shards.validation, numbers, ranks, max_tokens, edit))
 
     @torch.no_grad()
     def validate(self, engine: Engine, max_tokens: int, ranks: Ranks) -> Validation:
         """Over every row exactly once."""
-        split, sums, counts = self.shards.validation, [], []
+        count, sums, counts = len(self.shards.validation), [], []
         engine.model.eval()
-        for rows in np.array_split(np.arange(len(split)), -(-len(split) // _VALIDATION_ROWS)):
-            batch = loader.read_batch(split, rows, ranks, max_tokens)
+        for numbers in np.array_split(np.arange(count), -(-count // _VALIDATION_ROWS)):
+            batch = self._validation_batch(numbers, ranks, max_tokens)
             counts.append(batch.counts)
             for micro_batch in batch.micro_batches:
                 ranks.note_progress()
                 sums.append(torch.stack(self.loss_sums(engine.model, engine.kernels, micro_batch, ranks.device)))
         losses, correct = ranks.all_reduce(torch.stack(sums).double().sum(0)).tolist()
-        metrics = self.metrics(losses, correct, ranks.all_reduce(to_device(np.sum(counts, 0), ranks.device)).tolist())
+        totals = ranks.all_reduce(to_device(np.sum(counts, 0), ranks.device)).tolist()
+        return self.judge(self.metrics(losses, correct, totals))
+
+    def judge(self, metrics: Metrics) -> Validation:
         summary = f"masked-LM loss {metrics['mlm_loss']:.3f}, accuracy {100 * (metrics['mlm_accuracy'] or 0):.1f}%"
         return Validation(metrics, metrics["mlm_loss"] or None, summary)

@@ -20,6 +20,7 @@ from bertforge.model.hf_names import count_parameters
 from bertforge.model.huggingface import Model, build_model
 from bertforge.train import hardware
 from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.flops import networks
 from bertforge.train.objectives.objective import Loss
 from bertforge.train.tuning.record import MICRO_BATCH, OUT_OF_TIME, Trial, Tuning, fastest
 from bertforge.train.tuning.trials import Dropped, Timing, Trials, forward_and_backward, ramp_up, seconds_of
@@ -76,6 +77,8 @@ class Tuner:
             "mask_rate": job.loss.mask_rate,
             "micro_batches": {str(size): tokens for size, tokens in self._sizes.items()},
         }
+        if beside := networks(job.config)[1:]:
+            self.conditions["beside"] = [[one.layers, one.hidden, one.heads, one.intermediate] for one, _ in beside]
 
     def _micro_batch(self, size: int) -> Any:
         rows = -(-len(self._job.lengths) // self._ranks.size)

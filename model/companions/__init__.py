@@ -1,0 +1,1 @@
+"""Networks for pretraining with a second model: a generator, or a teacher."""
