@@ -6,7 +6,7 @@ READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick lint docs kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
-.PHONY: on-budget class-memory convergence recipe ablation adaptation gpu-check gpu-wheels
+.PHONY: on-budget class-memory convergence recipe width objectives ablation adaptation gpu-check gpu-wheels
 
 install: $(READY)
 
@@ -79,7 +79,7 @@ class-memory: $(READY)
 	.venv/bin/python -m benchmarks.class_memory $(ARGS)
 
 # Each keeps its runs, figures and plot in runs/learning, and goes on from there.
-convergence recipe ablation adaptation: $(READY)
+convergence recipe width objectives ablation adaptation: $(READY)
 	.venv/bin/python -m benchmarks.$@ --data "$(or $(DATA),../shared/data)" $(ARGS)
 
 # Uses the Python on PATH if there is no .venv, and installs nothing into it.

@@ -18,12 +18,13 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SEEDS = range(3)
 
 
-def parser_for(description: str | None, steps: int, batch_size: int) -> argparse.ArgumentParser:
+def parser_for(description: str | None, steps: int | None, batch_size: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, required=True, help="holds corpora/ and tasks/")
     parser.add_argument("--corpus", default="corpora/enwiki-extracted-2015", help="within --data, or anywhere")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
-    parser.add_argument("--steps", type=int, default=steps)
+    if steps:
+        parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--batch-size", type=int, default=batch_size)
     return parser
 
@@ -44,13 +45,10 @@ class Study:
     def folder(self) -> Path:
         return self.options.out / self.name
 
-    def shards(self, pairs: str) -> Path:
-        """8,192 tokens in the vocabulary, length 128."""
-        vocab, out, corpus = (
-            self.options.out / "vocab",
-            self.options.out / f"shards-{pairs}",
-            self.options.data / self.options.corpus,
-        )
+    def shards(self, pairs: str, tokenizer: Path | None = None) -> Path:
+        """Of length 128. Without a `tokenizer`, 8,192 tokens are learnt from the corpus."""
+        corpus, vocab = self.options.data / self.options.corpus, tokenizer or self.options.out / "vocab"
+        out = (self.folder if tokenizer else self.options.out) / f"shards-{pairs}"
         if not vocab.exists():
             bertforge("vocab", f"input={corpus}", f"out={vocab}", "size=8192")
         if not (out / "manifest.json").exists():
