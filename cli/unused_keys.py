@@ -14,6 +14,10 @@ from bertforge.train.settings import FinetuneSettings, PretrainSettings, TrainSe
 # The keys that have no effect, then why, then the remedy.
 Unused = tuple[list[str], str, str]
 _LEAVE_OUT, _ONE_OF_TWO = "Leave it out.", "Give one of the two."
+_OBJECTIVES_KEYS = {
+    "rtd": ("generator_hidden", "generator_layers", "sharing", "detection_weight", "temperature"),
+    "distill": ("teacher_layer", "relation_heads", "mlm_weight"),
+}
 
 
 def _in_training(settings: TrainSettings) -> Iterator[Unused]:
@@ -71,10 +75,23 @@ def _in_pretraining(settings: PretrainSettings, lengths: int) -> Iterator[Unused
         yield ["short_rows.hold", "short_rows.until"], "no rows are cut", "Set short_rows.first."
     elif short.hold > short.until:
         yield ["short_rows.hold"], f"rows are whole from short_rows.until={short.until} on", "Raise that."
-    if not settings.fresh_masks and (settings.masking or settings.mask_rate):
-        yield ["fresh_masks"], "masking and mask_rate draw fresh masks", "Set them to null."
+    if not settings.fresh_masks and (settings.masking or settings.mask_rate or settings.mask_rate_end):
+        yield ["fresh_masks"], "masking, mask_rate and mask_rate_end draw fresh masks", "Set them to null."
     if settings.init and settings.model.neighbour_start:
         yield ["model.neighbour_start"], "the weights come from init", _LEAVE_OUT
+
+
+def _of_the_objective(settings: PretrainSettings) -> Iterator[Unused]:
+    objective = settings.objective
+    for name, keys in _OBJECTIVES_KEYS.items():
+        if objective.name != name:
+            yield [f"objective.{key}" for key in keys], f"the objective is {objective.name}", f"Set objective={name}."
+    if objective.name == "rtd":
+        yield ["pair_loss_weight"], "objective=rtd has no pair loss", _LEAVE_OUT
+        yield ["checkpoint.best"], "no loss says which step of objective=rtd is the best", _LEAVE_OUT
+    if objective.name == "distill" and not objective.mlm_weight:
+        names = ["fresh_masks", "masking", "mask_rate", "mask_rate_end", "pair_loss_weight"]
+        yield names, "the student learns only the teacher's relations", "Set objective.mlm_weight."
 
 
 def _in_preprocessing(settings: CorpusSettings) -> Iterator[Unused]:
@@ -114,5 +131,6 @@ def warnings_for(settings: Any, given: Collection[str]) -> Iterator[str]:
 
         lengths = len(finished_folders(Path(settings.data).expanduser()))
         unused += _in_pretraining(settings, lengths)
+        unused += _of_the_objective(settings)
     for names, cause, remedy in unused:
         yield from (f"{name} has no effect: {cause}. {remedy}" for name in names if name in given)

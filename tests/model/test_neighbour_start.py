@@ -4,8 +4,9 @@ import transformers
 
 from bertforge.kernels.sets import TORCH
 from bertforge.model import huggingface
-from bertforge.model.config import BertConfig
-from bertforge.model.neighbour_start import neighbour_start
+from bertforge.model.config import BertConfig, Generator, Head
+from bertforge.model.generator_weights import generator_weights, joined_weights
+from bertforge.model.neighbour_start import neighbour_start, neighbour_starts
 from support.peers import published_weights
 
 
@@ -29,3 +30,17 @@ def test_it_fits_odd_sizes(hidden, heads):
     weights = neighbour_start(config)
     built = published_weights(huggingface.build_model(config, TORCH, weights))
     assert all(torch.equal(built[name], weight) for name, weight in weights.items())
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+@pytest.mark.parametrize(("hidden", "narrow"), [(128, 64), (384, 128), (48, 16)])
+def test_a_narrower_generator_looks_at_the_neighbours_too(hidden, narrow, is_detached, tmp_path):
+    torch.manual_seed(0)
+    generator = Generator(1, narrow, 2, 8, is_detached)
+    config = BertConfig(500, 1, hidden, 2, 8, head=Head("detection"), generator=generator)
+    model = huggingface.build_model(config, TORCH, joined_weights(config, *neighbour_starts(config)))
+    huggingface.write_model(tmp_path, config.generator_config, generator_weights(config, published_weights(model)))
+    peer = transformers.ElectraModel.from_pretrained(tmp_path, attn_implementation="eager")
+    with torch.no_grad():
+        ((attention,),) = peer(torch.randint(500, (1, 24)), output_attentions=True).attentions
+    assert attention[0].diagonal(1).mean() > 0.8 and attention[1].diagonal(-1).mean() > 0.8

@@ -27,7 +27,7 @@ from bertforge.train.settings import ObjectiveSettings, ShortRowSettings
 _SAMPLES = 1 << 40  # no position is this large, so the samples' seeds are not the masks' own
 
 
-def _sample_seeds(rows: pa.Table) -> np.ndarray:
+def sample_seeds(rows: pa.Table) -> np.ndarray:
     """For each masked token, from its row's seed and its position in that row as it is stored."""
     positions, counts = from_arrow(rows["masked_positions"])
     if "first_position" in rows.column_names:
@@ -60,7 +60,7 @@ class RtdObjective(MaskedLmObjective):
     def loss_sums(
         self, model: nn.Module, kernels: Kernels, micro_batch: pa.Table, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        micro, seeds = loader.collate(micro_batch, device), to_device(_sample_seeds(micro_batch), device)
+        micro, seeds = loader.collate(micro_batch, device), to_device(sample_seeds(micro_batch), device)
         generator_logits, samples, logits = model(micro.batch, micro.masked, seeds, self._temperature)
         token_losses, best_tokens = kernels.cross_entropy(generator_logits, micro.masked_ids)
 
