@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -15,8 +16,25 @@ from support.task_files import write_task_files
 
 pytestmark = pytest.mark.slow
 
-LAYOUTS = [(count, zero) for count in (1, 2) for zero in (1, 2, 3)]
-OTHER_TASKS = {"ner": "conll", "stsb": "glue", "squad": "squad", "choice": "swag", "multilabel": "topics.json"}
+# By (ranks, ZeRO stage), the objective.
+LAYOUTS = {(1, 1): "mlm", (1, 2): "rtd", (1, 3): "distill", (2, 1): "mlm", (2, 2): "distill", (2, 3): "detached"}
+TASKS = {
+    "classify": ("reviews.csv", "mlm"),
+    "multilabel": ("topics.json", "mlm"),
+    "squad": ("squad", "rtd"),
+    "stsb": ("glue", "detached"),
+    "ner": ("conll", "distill"),
+}
+
+
+@pytest.fixture(scope="module")
+def objectives(small_model):
+    return {
+        "mlm": [],
+        "rtd": ["objective=rtd"],
+        "detached": ["objective=rtd", "objective.sharing=detached"],
+        "distill": ["objective=distill", f"teacher={small_model}"],
+    }
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +53,11 @@ def probe():
 
 
 @pytest.fixture(scope="module")
-def layouts(folder, job, probe):
+def layouts(folder, job, objectives, probe):
     """On each number of ranks and at each ZeRO stage, a run without probes and one with."""
     for count in (1, 2):
         jobs = [
-            ({}, [*job, *more, f"zero={zero}", f"out={name}-{count}-{zero}"])
+            ({}, [*job, *objectives[LAYOUTS[count, zero]], *more, f"zero={zero}", f"out={name}-{count}-{zero}"])
             for zero in (1, 2, 3)
             for name, more in (("plain", []), ("probed", probe))
         ]
@@ -48,7 +66,7 @@ def layouts(folder, job, probe):
 
 
 def tensors(run):
-    return {path.name: path.read_bytes() for path in run.glob("checkpoints/step-00000004/*.safetensors")}
+    return [path.read_bytes() for path in sorted(run.glob("checkpoints/step-00000004/**/*.safetensors"))]
 
 
 def probe_rows(run):
@@ -63,40 +81,40 @@ def probe_events(run):
 @pytest.mark.parametrize(("count", "zero"), LAYOUTS)
 def test_probes_change_no_bit_of_the_run(count, zero, layouts):
     plain, probed = (layouts / f"{name}-{count}-{zero}" for name in ("plain", "probed"))
-    assert len(tensors(plain)) == 3 and tensors(plain) == tensors(probed)
+    assert len(tensors(plain)) >= 3 and tensors(plain) == tensors(probed)
     assert [row["step"] for row in probe_rows(probed)] == probe_events(probed) == [0, 2, 4] and not probe_rows(plain)
     assert len({row["probe_score"] for row in probe_rows(probed)}) == 3
 
 
-def test_one_model_gets_one_score_on_any_ranks_and_stage(layouts):
-    first, *others = (probe_rows(layouts / f"probed-{count}-{zero}")[0] for count, zero in LAYOUTS)
-    assert others == [first] * 5
-    assert list(first) == ["step", "probe_pearson", "probe_spearman", "probe_score", "probe_baseline"]
+def test_one_model_gets_one_score_whatever_the_ranks_stage_and_objective(layouts):
+    """At step 0 all have init's encoder, but only masked LM keeps its pooler."""
+    rows = {layout: probe_rows(layouts / "probed-{}-{}".format(*layout))[0] for layout in LAYOUTS}
+    assert rows[1, 1] == rows[2, 1] != rows[1, 2] == rows[1, 3] == rows[2, 2] == rows[2, 3]
+    assert list(rows[1, 1]) == ["step", "probe_pearson", "probe_spearman", "probe_score", "probe_baseline"]
 
 
-def test_a_probe_scores_as_finetune_does_on_that_steps_model(job, folder):
+def test_a_probe_scores_as_finetune_does_on_that_steps_model(small_job, small_model, objectives, folder):
     """`finetune` goes through DeepSpeed and the exported files, and is itself tested against `transformers`."""
-    tasks = OTHER_TASKS | {"classify": "reviews.csv"}
-    keys = {
-        task: [f"task={task}", f"data={data}", "steps=4", "batch_size=4", "max_len=24"] for task, data in tasks.items()
-    }
-    keys["classify"] += ["steps=80", "batch_size=24", "dev=reviews.csv"]
-    probes = {task: [f"probe.{word}" for word in [*own, "lr=5e-3", "seed=3"]] for task, own in keys.items()}
-    brief = [word for word in job if not word.startswith("init=")] + ["steps=1"]
-    run_jobs(1, [({}, [*brief, *probes[task], f"out=with-{task}"]) for task in tasks], cwd=folder)
-    machine = ["optimizer.lr=5e-3", "seed=3", "device=cpu", "peak_tflops=1", "wandb.mode=disabled"]
-    lines = [[*keys[task], *machine, f"init=with-{task}", f"out=tuned-{task}"] for task in tasks]
-    ranks.on_ranks(1, ranks.finetunes, lines, cwd=folder)
-    for task in tasks:
-        (row,), scores = (
-            probe_rows(folder / f"with-{task}"),
-            json.loads((folder / f"tuned-{task}/scores.json").read_text()),
-        )
+    pretrainings, finetunings = [], []
+    for task, (data, objective) in TASKS.items():
+        keys = [f"task={task}", f"data={data}", "max_len=24", "seed=3"]
+        keys += ["steps=80", f"dev={data}"] if task == "classify" else ["steps=4", "batch_size=4"]
+        probe = [f"probe.{word}" for word in [*keys, "lr=5e-3"]]
+        # A new model gives every text nearly the same number, whose correlation is then mostly rounding.
+        start = [f"init={small_model}", "optimizer.lr=1e-3"] if task == "stsb" else []
+        pretrainings.append(({}, [*small_job, *start, "steps=1", *objectives[objective], *probe, f"out=with-{task}"]))
+        machine = ["device=cpu", "peak_tflops=1", "wandb.mode=disabled"]
+        finetunings.append([*keys, "optimizer.lr=5e-3", *machine, f"init=with-{task}", f"out=tuned-{task}"])
+    run_jobs(1, pretrainings, cwd=folder)
+    ranks.on_ranks(1, ranks.finetunes, finetunings, cwd=folder)
+    for task in TASKS:
+        scores = json.loads((folder / f"tuned-{task}/scores.json").read_text())
         main = next(iter(scores["baseline"]))
         wanted = {f"probe_{name}": value for name, value in scores.items() if isinstance(value, float)}
         wanted |= {"step": 1, "probe_score": scores[main], "probe_baseline": scores["baseline"][main]}
-        assert row == pytest.approx(wanted, abs=1e-3), task
-    assert row["probe_score"] == 100 and row["probe_baseline"] == pytest.approx(100 / 3)
+        assert probe_rows(folder / f"with-{task}")[-1] == pytest.approx(wanted, abs=1e-3), task
+    (learnt,) = probe_rows(folder / "with-classify")
+    assert learnt["probe_score"] == 100 and learnt["probe_baseline"] == pytest.approx(100 / 3)
 
 
 def test_a_run_that_is_stopped_in_each_probe_ends_like_an_unbroken_one(job, probe, layouts):
@@ -113,10 +131,10 @@ def test_a_run_that_is_stopped_in_each_probe_ends_like_an_unbroken_one(job, prob
 
 def test_probe_keys_may_change_on_a_resume_and_a_step_is_probed_once(job, probe, layouts):
     run = layouts / "changed"
-    run_jobs(1, [({2: "SIGUSR1"}, [*job, *probe, "probe.every=1", "probe.task=mrpc", "out=changed"])], cwd=layouts)
-    for _ in range(2):  # the second time, as after a crash in the export
-        run_jobs(1, [({}, [*job, *probe, "out=changed"])], cwd=layouts)
-        (run / "model").rename(run / f"model-{_}")
+    line = [*job, *probe, "out=changed"]
+    run_jobs(1, [({2: "SIGUSR1"}, [*line, "probe.every=1", "probe.task=mrpc"]), ({}, line)], cwd=layouts)
+    shutil.rmtree(run / "model")  # as after a crash in the export
+    run_jobs(1, [({}, line)], cwd=layouts)
     first, *others = probe_rows(run)
     assert "probe_f1" in first and others == probe_rows(layouts / "probed-1-1")[1:]
     assert tensors(run) == tensors(layouts / "plain-1-1")
