@@ -30,7 +30,7 @@ from support import pretend_clock
 from support.commands import execute
 from support.forking import Forked
 
-PROBE_STEP = 5  # seconds, on the pretend clock
+PROBE_STEP, SCORING = 5, 10  # seconds on the pretend clock; the second is for six batches' forward passes
 
 
 def run_jobs(count, jobs, **options):
@@ -66,15 +66,19 @@ def with_faults(faults, pids):
 
 def install_clock():
     pretend_clock.install()
-    clock, in_probes, train_step = measuring.time, [0], ModelCopy.train_step
+    clock, in_probes = measuring.time, [0]
     prober.time, prober._TIMED_SECONDS, in_the_run = clock, PROBE_STEP, clock.time
     clock.time = clock.perf_counter = clock.monotonic = lambda: in_the_run() + in_probes[0]
 
-    def timed(*arguments, **options):
-        in_probes[0] += PROBE_STEP
-        train_step(*arguments, **options)
+    def taking(seconds, function):
+        def timed(*arguments, **options):
+            in_probes[0] += seconds
+            return function(*arguments, **options)
 
-    ModelCopy.train_step = timed
+        return timed
+
+    ModelCopy.train_step = taking(PROBE_STEP, ModelCopy.train_step)
+    ModelCopy._logits = taking(SCORING, ModelCopy._logits)
 
 
 def main():

@@ -74,9 +74,7 @@ def head_for(settings: FinetuneSettings, task: Task, train: Dataset, config: Ber
     if settings.head == "cnn" and head.kind != "sequence":
         raise UserError(f"head=cnn is for a text's classes or number, not task={task.name}. Leave it out.")
     if (len(head.text_columns) == 2 or head.kind in ("span", "choice")) and config.segments < 2:
-        raise UserError(
-            f"{settings.init} has one segment embedding, and task={task.name} has pairs. Use another model."
-        )
+        raise UserError(f"init has one segment embedding, and task={task.name} has pairs. Use another model.")
     kind = "cnn" if settings.head == "cnn" else head.kind
     # A model that has this very head goes on with it, and so keeps its order of labels.
     labels = config.head.labels if set(config.head.labels) == set(head.labels) else head.labels

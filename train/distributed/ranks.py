@@ -28,9 +28,8 @@ _LOST_PEER = re.compile(r"by peer|Broken pipe|Timed out waiting")
 
 def is_lost_rank(error: Exception) -> bool:
     """Whether a collective raised it, because another rank or the network has gone."""
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
-    )
+    names_a_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    return names_a_peer or isinstance(error, dist.DistError)
 
 
 @dataclass

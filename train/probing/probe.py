@@ -85,8 +85,7 @@ def _max_len(wanted: int | None, usual: int | None, plan: Plan) -> int:
 
 
 def _prepare(given: ProbeSettings, plan: Plan) -> Probe:
-    shared = {name: getattr(given, name) for name in _AS_IN_FINETUNE}
-    settings = FinetuneSettings(init=plan.init.source.name if plan.init else "the model", **shared)
+    settings = FinetuneSettings(**{name: getattr(given, name) for name in _AS_IN_FINETUNE})
     settings.optimizer.lr = given.lr
 
     task = catalogue.make_task(str(given.task), settings)
