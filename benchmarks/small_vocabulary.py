@@ -1,6 +1,6 @@
 """A published BERT, cut down to the commonest tokens of its vocabulary.
 
-With all 30,522, the vocabulary head would be three quarters of BERT-Tiny's FLOPs, and flatter any objective without one.
+With all 30,522, the vocabulary head is three quarters of BERT-Tiny's FLOPs, which flatters an objective without one.
 """
 
 from pathlib import Path

@@ -147,6 +147,14 @@ def test_the_guide_to_checkpoints_runs(two_lengths, tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_the_guide_to_objectives_runs(folder, shards):
+    shutil.copytree(shards, folder / "data/shards")
+    text = (DOCS / "guides/objectives.md").read_text()
+    printed = run_examples(text.replace("model=small", "model=tiny steps=2 batch_size=4 peak_tflops=1"), folder)
+    assert "A [MASK] is evaluated." in printed and "relation_loss" in read_metrics(folder / "runs/student")[-1]
+
+
 def bertforge_lines(page):
     """The arguments of each `bertforge` command on the page, also of those that a job script runs."""
     scripts = {
@@ -182,6 +190,7 @@ def test_no_example_for_a_real_corpus_is_warned_of_waste(tmp_path, monkeypatch):
                 continue
             words.append(f"data={large}/shards{'/128' * given['data'].endswith('/128')}")
             words += [f"init={large}/base"] * ("init" in given)
+            words += [f"teacher={large}/base"] * ("teacher" in given)
             assert not waste_warnings(plan_of(words), int(given.get("gpus", 1)), on_gpu=True), words
             checked += 1
     assert checked > 10
