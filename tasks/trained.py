@@ -58,7 +58,8 @@ class TrainedModel:
             return None
         if not (path := self.source.find(f"{GENERATOR_FOLDER}/{huggingface.CONFIG}")):
             return None
-        self.source.find(f"{GENERATOR_FOLDER}/{huggingface.WEIGHTS}")  # from the Hub, this fetches it beside the other
+        for name in (huggingface.WEIGHTS, "tokenizer.json", "tokenizer_config.json"):
+            self.source.find(f"{GENERATOR_FOLDER}/{name}")  # from the Hub, this fetches it into that folder
         source = ModelSource(str(path.parent), self.source.setting)
         return type(self)(source, huggingface.read_config(source), self.tokenizer)
 

@@ -9,6 +9,7 @@ import sys
 from functools import cache
 
 import pytest
+import transformers
 
 from benchmarks.gpu_packages import CODE_FOLDERS
 from bertforge.cli.arguments import parse_arguments
@@ -182,6 +183,8 @@ def test_no_example_for_a_real_corpus_is_warned_of_waste(tmp_path, monkeypatch):
     """On one GPU, unless it says how many."""
     monkeypatch.setattr(pretrain_plan, "open_shard_sets", cache(pretrain_plan.open_shard_sets))
     large, checked = write_large_corpus(tmp_path), 0
+    teacher = transformers.BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=4)
+    transformers.BertModel(teacher).save_pretrained(shutil.copytree(large / "base", large / "teacher"))
     for page in WITH_COMMANDS:
         for name, *words in bertforge_lines(page):
             given = dict(word.split("=", 1) for word in words if "=" in word)
@@ -190,7 +193,7 @@ def test_no_example_for_a_real_corpus_is_warned_of_waste(tmp_path, monkeypatch):
                 continue
             words.append(f"data={large}/shards{'/128' * given['data'].endswith('/128')}")
             words += [f"init={large}/base"] * ("init" in given)
-            words += [f"teacher={large}/base"] * ("teacher" in given)
+            words += [f"teacher={large}/teacher"] * ("teacher" in given)
             assert not waste_warnings(plan_of(words), int(given.get("gpus", 1)), on_gpu=True), words
             checked += 1
     assert checked > 10

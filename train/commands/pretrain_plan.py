@@ -143,6 +143,11 @@ def _with_objective(
     if settings.teacher:
         raise UserError(f"teacher is set, but objective={objective.name} has none. Add objective=distill.")
     if objective.name == "rtd":
+        if objective.sharing == "detached" and settings.optimizer.name == "lamb":
+            raise UserError(
+                "objective.sharing=detached would hardly learn its corrections with LAMB: they start at zero, and its "
+                "steps are in proportion to a tensor's size. Use optimizer=adamw or optimizer=muon."
+            )
         generator = generator_for(objective, config, init)
         return dataclasses.replace(config, head=Head("detection"), generator=generator), None
     if init and init.generator:
