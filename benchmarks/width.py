@@ -25,10 +25,15 @@ def _final_loss(run: Path) -> float:
     return metrics(run, "val_mlm_loss")[-1]["val_mlm_loss"]
 
 
+def _rises(losses: np.ndarray) -> np.ndarray:
+    """Of each step's loss, above the lowest mean of ten steps in a row before it."""
+    means = [losses[max(step - 10, 0) : step].mean() for step in range(1, len(losses))]
+    return np.maximum(losses[1:] - np.minimum.accumulate(means), 0)
+
+
 def largest_rise(losses: np.ndarray, of_tiny: np.ndarray) -> float:
-    """Of the gap between the two, above its lowest so far. Hard batches are hard for both, and so are no spike."""
-    gap = losses - of_tiny
-    return float((gap - np.minimum.accumulate(gap)).max())
+    """Beyond Tiny's at the same step: a hard batch is hard for both, and is no spike."""
+    return float((_rises(losses) - _rises(of_tiny)).max())
 
 
 def main() -> None:
