@@ -1,6 +1,7 @@
 """A command's typed settings: its layers of values merged, and their ${...} resolved."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from bertforge.cli.layers import Layers
 from bertforge.cli.schema import UNSET, is_interpolated, is_text
 from bertforge.files.errors import UserError
 from bertforge.files.keys import REQUIRED
+from bertforge.train.width_rule import TUNED_WIDTH
 
 _LENGTHS, _PHASE_2 = ("steps", "epochs", "tokens", "gpu_hours"), ("phase2.steps", "phase2.epochs")
 # Keys that say one thing in different ways. Each unsets its rivals in the layers below its own.
@@ -45,6 +47,8 @@ class Config:
         for layer in self.layers.all:
             self._merge(layer)
         self._check_optimizer()
+        self._check_objective()
+        self._keep_given_values()
         if first:
             OmegaConf.copy_cache(first._config, self._config)
         # Hydra's own folder serves as out, if the user has set it or a sweep needs one.
@@ -86,6 +90,36 @@ class Config:
             layer = self.origins["optimizer.name"]
             remedy = f"`- override /optimizer: {name}` under `defaults:`" if layer.file else f"optimizer={name}"
             raise _at(layer, f"optimizer.name would keep another optimizer's learning rate. Write {remedy}.")
+
+    def _check_objective(self) -> None:
+        name = "mlm"
+        for layer in self.layers.all:
+            given = layer.values.get("objective.name", name)
+            is_whole_config = layer.file and {"optimizer.name", "batch_size", "mask_rate"} <= layer.values.keys()
+            if given not in (name, UNSET) and not (layer.is_in("objective") or is_whole_config):
+                remedy = f"`- override /objective: {given}` under `defaults:`" if layer.file else f"objective={given}"
+                raise _at(layer, f"objective.name would keep another objective's recipe and masks. Write {remedy}.")
+            name = given
+
+    def _keep_given_values(self) -> None:
+        """Takes the keys that are set after `by_size` off that list."""
+        if not (listing := self.origins.get("by_size")):
+            return
+        later = self.layers.all[self.layers.all.index(listing) + 1 :]
+        given = {key for layer in later for key in layer.values}
+        if "mask_rate" in given:
+            given.add("mask_rate_end")
+        # The rule is for our Muon's rate. An optimizer's file comes before the recipe, and so is not among the later.
+        of_rate = self.origins.get("optimizer.lr", listing)
+        if of_rate.is_in("optimizer") and of_rate.file != "optimizer/muon.yaml":
+            given.add("optimizer.lr")
+        self._config.by_size = [key for key in self._resolved("by_size") if key not in given]
+
+    def stale_references(self, settings: Any) -> Iterator[str]:
+        """Warnings. A ${...} is resolved before the width is known, as it may be part of out."""
+        for key in getattr(settings, "by_size", []):
+            if f"${{{key}}}" in self._texts and (settings.model.hidden or math.inf) > TUNED_WIDTH:
+                yield f"${{{key}}} is {self._resolved(key)}, which a model wider than {TUNED_WIDTH} changes. Set {key}."
 
     def outranked_groups(self) -> Iterator[str]:
         """Warnings, for the groups on the command line of which later files leave nothing."""

@@ -42,6 +42,15 @@ class Layer:
     values: dict[str, Any]
     file: str | None = None  # None is the command line
 
+    def is_in(self, group: str) -> bool:
+        return (self.file or "").startswith(f"{group}/")
+
+
+def _objective_after_recipe(layers: list[Layer]) -> list[Layer]:
+    """Whatever order a defaults list gives them: a recipe's mask rate is one for masked LM."""
+    end = max((number for number, layer in enumerate(layers, 1) if layer.is_in("recipe")), default=0)
+    return sorted(layers[:end], key=lambda layer: layer.is_in("objective")) + layers[end:]
+
 
 def escaped(value: Any) -> Any:
     """So that OmegaConf leaves a "${...}" in it alone."""
@@ -183,7 +192,8 @@ class ConfigFiles:
                 if not isinstance(tree, dict):
                     raise UserError(f"{file} holds a list. Write a config as lines of `key: value`.")
                 layers.append(Layer(flatten(tree), file))
-        return layers, {group: option for group, option in found.overrides.known_choices.items() if option}
+        chosen = {group: option for group, option in found.overrides.known_choices.items() if option}
+        return _objective_after_recipe(layers), chosen
 
     def hydra_node(self, choices: Choices) -> DictConfig:
         """Hydra's own settings. They take longer to compose than all of ours, and most commands need none."""

@@ -80,7 +80,7 @@ def _run(name: str, arguments: Arguments, config: Config, words: list[str]) -> N
     settings = config.settings()
     warnings = _go_offline(settings) if arguments.offline else []
     keys.check(settings)
-    warnings += [*_keep_runs_apart(settings), *config.outranked_groups()]
+    warnings += [*_keep_runs_apart(settings), *config.outranked_groups(), *config.stale_references(settings)]
     warnings += warnings_for(settings, [key for key, value in arguments.overrides.items() if value is not None])
     warnings += hydra_warnings(arguments.hydra, settings_use_hydra=config.refers_to_hydra)
     if RENDEZVOUS_VARIABLE not in os.environ:  # or the command that started this local rank has warned already

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -14,6 +15,7 @@ from bertforge.cli.config import Config
 from bertforge.cli.config_files import PRIMARY, explaining_faults
 from bertforge.files import keys
 from bertforge.files.errors import UserError
+from bertforge.train.width_rule import values_at_width
 
 _OPTIONS = {
     "offline=false": "true allows no connection beyond the job's own processes",
@@ -41,10 +43,26 @@ def as_typed(value: Any) -> str | None:
     return value if isinstance(value, str) else json.dumps(value).replace(" ", "")
 
 
+def _tree_to_show(config: Config, resolve: bool) -> dict[str, Any]:
+    """With the values of the keys in `by_size`, unless they depend on a model or a run that is stored."""
+    tree = config.tree(resolve)
+    if not tree.get("by_size"):
+        return tree
+    settings = config.settings(resolve)
+    numbers = settings.model.hidden, settings.batch_size, settings.optimizer.lr
+    is_stored = settings.init or settings.resume_from or Path(settings.out, "run.json").expanduser().exists()
+    if is_stored or not all(isinstance(number, int | float) for number in numbers):
+        return tree
+    for key, value in values_at_width(settings, settings.model.hidden).items():
+        section, _, name = key.rpartition(".")
+        (tree[section] if section else tree)[name] = value
+    return tree | {"by_size": []}
+
+
 def _command_help(name: str, config: Config, resolve: bool) -> str:
     command, files = COMMANDS[name], config.layers.files
     rows = [(f"{group}=", " | ".join(files.options_of(group))) for group in files.groups()]
-    for key, field, value in keys.walk(config.settings(resolve)):
+    for key, field, value in keys.walk(config.layers.schema.settings(_tree_to_show(config, resolve))):
         text = field.metadata["help"]
         if choices := field.metadata["choices"]:
             text += f" ({' | '.join(map(str, choices))})"
@@ -64,7 +82,7 @@ def _command_help(name: str, config: Config, resolve: bool) -> str:
 
 def _as_yaml(arguments: Arguments, config: Config) -> str:
     options = arguments.options
-    tree: Any = {} if options.cfg == "hydra" else config.tree(options.resolve)
+    tree: Any = {} if options.cfg == "hydra" else _tree_to_show(config, options.resolve)
     if options.cfg != "job":
         with explaining_faults("hydra"):
             own: Any = OmegaConf.to_container(config.hydra, resolve=options.resolve, enum_to_str=True)

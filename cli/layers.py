@@ -116,8 +116,11 @@ class Layers:
     def _usual_groups(self, of_script: Choices) -> Choices:
         """For the groups that nothing chooses. They follow from the composed config, and not from the line alone."""
         has_init = bool(self._value_of("init"))
-        preferred = {} if has_init else of_script
-        usual = self._command.usual_groups(preferred | self.chosen, has_init) | preferred
+        preferred = {} if has_init else dict(of_script)
+        objective = self._value_of("objective.name") or "mlm"  # a file of the user's may have any name
+        if objective != "mlm":  # a job script's recipe is one for masked LM
+            preferred.pop("recipe", None)
+        usual = self._command.usual_groups(preferred | self.chosen | {"objective": objective}, has_init) | preferred
         is_decided = self.chosen | self.typed_groups
         if "recipe" not in is_decided:
             usual.pop("optimizer", None)  # the usual recipe chooses one

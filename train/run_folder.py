@@ -18,14 +18,15 @@ from bertforge.train.invocation import Invocation
 from bertforge.train.monitor.metrics import JsonLines
 from bertforge.train.monitor.wandb_settings import with_variables
 from bertforge.train.plan import PREFIXES, UNSIZED, Plan
+from bertforge.train.settings import PretrainSettings
 from bertforge.train.tuning.record import Tuning, read_tunings, write_tunings
 
 
 def _job_seen_from_here(record: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
     """A path that leads to the same folder is the same, although the run was started in another directory."""
     job = dict(record.get("job", {}))
-    for key in ("init", "resume_from"):
-        if job.get(key) and wanted[key]:
+    for key in ("init", "resume_from", "teacher"):
+        if job.get(key) and wanted.get(key):
             there = Path(record.get("started_in", ""), Path(job[key]).expanduser())
             if there.resolve() == Path(wanted[key]).expanduser().resolve():
                 job[key] = wanted[key]
@@ -71,6 +72,10 @@ class RunFolder:
                 steps[number] = stored.get("job", {}).get(f"{PREFIXES[number]}steps") or UNSIZED
         return plan.with_steps(steps)
 
+    def sized_values(self) -> dict[str, Any] | None:
+        """Of the keys in `by_size`, at the first start. None if the run began before any key followed the width."""
+        return read_json(self._record).get("by_size")
+
     def check(self, plan: Plan) -> None:
         stored, wanted = self._stored_job(), self.with_stored_steps(plan).identity()
         if stored and (difference := keys.differences(_job_seen_from_here(stored, wanted), wanted)):
@@ -101,6 +106,10 @@ class RunFolder:
         settings = dataclasses.replace(plan.settings, wandb=with_variables(plan.settings.wandb))
         run_id = settings.wandb.id or (self._stored_job() or {}).get("id") or secrets.token_hex(4)
         record = {"id": run_id, "job": plan.identity(), "started_in": os.getcwd()}
+        if isinstance(settings, PretrainSettings):
+            sized = {key: value for key, _, value in keys.walk(settings) if key in settings.by_size}
+            record["by_size"] = self.sized_values() if self.has_begun else sized
+            settings.by_size = []  # the config has the final numbers, which a repeat must not scale again
         outputs.write_json(self._record, record | self._how_it_began(plan, branch_point))
         settings.wandb.id = None  # or a run that is repeated from this config would share it
         self.metrics.path.touch()

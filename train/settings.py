@@ -10,6 +10,7 @@ from bertforge.tasks.settings import TaskSettings
 _OPTIMIZERS = ("lamb", "adamw", "muon")
 _SCHEDULES = ("linear", "cosine", "polynomial")
 _OBJECTIVES = ("mlm", "rtd", "distill")
+_BY_SIZE = ("optimizer.lr", "batch_size", "phase2.batch_size", "mask_rate_end")
 _TUNE = ("auto", "true", "false")
 
 
@@ -202,6 +203,9 @@ class PretrainSettings(TrainSettings):
     mask_rate: float | None = key(None, "draw fresh masks on this share of the tokens", least=0.001, most=1)
     mask_rate_end: float | None = key(
         None, "the mask rate moves to this in phase 1, and then stays; null keeps it fixed", least=0.001, most=1
+    )
+    by_size: list[str] = key(
+        [], "keys that follow the model's width past 256; one that you set leaves this list", choices=_BY_SIZE
     )
     pair_loss_weight: float = key(1.0, "the pair loss counts this much beside the masked-LM loss", least=0)
     phase2: SecondPhaseSettings = field(default_factory=SecondPhaseSettings)

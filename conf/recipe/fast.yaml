@@ -1,8 +1,10 @@
 # @package _global_
-# For small models and short runs: see docs/guides/pretraining.md.
+# For short runs: see docs/guides/pretraining.md.
 defaults:
   - override /optimizer: muon
 
+# These keys' values are for a width of up to 256. train/width_rule.py works out a wider model's from them.
+by_size: [optimizer.lr, batch_size, phase2.batch_size, mask_rate_end]
 model:
   dropout: 0
   neighbour_start: true

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from bertforge.train.budget.sizing import settings_of
 from bertforge.train.budget.work import objective_of, row_tokens, step_tokens, step_work
 from bertforge.train.plan import PREFIXES, Phase, Plan, has_own_length
+from bertforge.train.width_rule import TUNED_WIDTH, lr_at_width
 
 _MOST_PASSES, _USUAL_PASSES = 100, 40  # the second is the BERT paper's
 _FEW_STEPS, _ENOUGH_STEPS = 100, 1000
 _MOST_FOR_PHASE_2, _USUAL_FOR_PHASE_2 = 0.6, 1 / 3  # shares of the FLOPs
 _LAMB_LR, _LAMB_BATCH = 6e-3, 65536  # NVIDIA's
+_MUON_LR = 1.5e-3  # the fast recipe's
 _GENTLE_LR, _MOST_GENTLE_LR = 5e-5, 1e-3
 _FEW_TOKENS, _ENOUGH_TOKENS = 2048, 6000  # for a GPU in a step
 
@@ -50,6 +52,9 @@ def _settings_for(plan: Plan, lengths: dict[int, _Length]) -> Settings:
             settings[f"{prefix}batch_size"] = length.batch_size
         if (phase.schedule.warmup_steps or 0) > length.steps // 2:
             settings[f"{prefix}warmup_steps"] = length.steps // 10
+    follows = "phase2.batch_size" in given.by_size and plan.config.hidden > TUNED_WIDTH
+    if follows and "batch_size" in settings and len(plan.phases) == 2:  # or it would change with batch_size
+        settings.setdefault("phase2.batch_size", plan.phases[1].batch_size)
     return settings
 
 
@@ -115,9 +120,11 @@ def _usual_and_highest_lr(plan: Plan, phase: Phase) -> tuple[float, float]:
             return highest / 4, highest
         return from_scratch, 2 * from_scratch
     width = plan.config.hidden  # AdamW's rate, which Muon shares, falls as the model widens
+    is_muon = plan.settings.optimizer.name == "muon"
     if plan.init:
-        return min(_GENTLE_LR, 0.1 / width), min(0.5 / width, _MOST_GENTLE_LR)
-    return 0.25 / width, 2 / width
+        scale = max(plan.settings.optimizer.muon_scale, 1) if is_muon else 1  # the layers' rate is what undoes them
+        return min(_GENTLE_LR, 0.1 / width) / scale, min(0.5 / width / scale, _MOST_GENTLE_LR)
+    return lr_at_width(_MUON_LR, width) if is_muon else 0.25 / width, 2 / width
 
 
 def _high_lr(plan: Plan) -> Iterator[str]:

@@ -11,6 +11,7 @@ from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.train.budget.sizing import fit_to_tokens
 from bertforge.train.checkpoint.init import InitCheckpoint
+from bertforge.train.commands.by_size import sized_settings
 from bertforge.train.objectives.masked_lm import MaskedLmObjective
 from bertforge.train.optim.schedule import Schedule
 from bertforge.train.plan import SIZES, UNSIZED, Phase, Plan, has_own_length
@@ -132,9 +133,10 @@ def _check_shards(shards: ShardSet, first: ShardSet, plan: Plan) -> None:
 def make_plan(settings: PretrainSettings) -> Plan:
     """With `gpu_hours`, its steps are still to be fitted."""
     sets = open_shard_sets(settings.data)
+    init = InitCheckpoint.open(settings.init) if settings.init else None
+    settings = sized_settings(settings, init.config.hidden if init else settings.model.hidden or 0)
     phases = _phases(settings, sets)
     sets, tokenizer = sets[: len(phases)], sets[0].tokenizer
-    init = InitCheckpoint.open(settings.init) if settings.init else None
     if init and init.new_ids(tokenizer) is None:
         raise _foreign_tokenizer(sets[0], settings.init)
     config, has_pairs = _config(settings, init, tokenizer), any(one.settings["pairs"] != "none" for one in sets)
