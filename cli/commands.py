@@ -15,6 +15,7 @@ from bertforge.train.settings import (
     ReportSettings,
     SyncSettings,
 )
+from bertforge.train.study.settings import StudySettings
 
 Choices = dict[str, str | None]  # for each group its option, or None for none
 
@@ -30,6 +31,7 @@ class Command:
     positional: str | None = None  # the key that a word without one is given to
     starts_ranks: bool = False  # then it has run(settings, command line)
     resumes: bool = False  # then its out is a run's folder, and `run` also takes the Invocation
+    composes: bool = False  # then it has run(settings, a function from another command's words to its settings)
 
 
 def _pretrain_groups(chosen: Choices, has_init: bool) -> Choices:
@@ -73,6 +75,7 @@ COMMANDS = {
     "sync": Command("upload a run to W&B", SyncSettings, "train", positional="run"),
     "report": Command("write runs as one HTML page", ReportSettings, "train", positional="runs"),
     "slurm": Command("write the Slurm job scripts to a folder", SlurmSettings, "train"),
+    "study": Command("check the study that compares the objectives, or tabulate it", StudySettings, "train", composes=True),
     "doctor": Command(
         "check this machine's GPUs, kernels and links",
         DoctorSettings,

@@ -76,6 +76,13 @@ def _note_out_for_job_script(config: Config, settings: Any) -> None:
             Path(note).write_text(settings.out)
 
 
+def _checked_settings(name: str, words: list[str]) -> Any:
+    """Of a command that a job will run later."""
+    settings = Config(name, parse_arguments(words)).settings()
+    keys.check(settings)
+    return settings
+
+
 def _run(name: str, arguments: Arguments, config: Config, words: list[str]) -> None:
     settings = config.settings()
     warnings = _go_offline(settings) if arguments.offline else []
@@ -90,6 +97,8 @@ def _run(name: str, arguments: Arguments, config: Config, words: list[str]) -> N
     if COMMANDS[name].resumes:
         _note_out_for_job_script(config, settings)
         more.append(describe(name, words, arguments, config))
+    if COMMANDS[name].composes:
+        more.append(_checked_settings)
     importlib.import_module(module_of(name)).run(settings, *more)
 
 

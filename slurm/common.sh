@@ -6,7 +6,7 @@ fail() {
     exit 1
 }
 
-[[ ${SLURM_JOB_ID:-} ]] || fail "this is a batch script. Submit it with: sbatch $0"
+[[ ${SLURM_JOB_ID:-} || ${needs_no_job:-} ]] || fail "this is a batch script. Submit it with: sbatch $0"
 
 if [[ ${BERTFORGE_MODULES:-} ]]; then
     type module &>/dev/null || fail "BERTFORGE_MODULES is set, but there is no module command. Load them before sbatch."
@@ -24,6 +24,16 @@ find_bertforge() {
         [[ -z ${BERTFORGE:-} ]] || break
     done
     fail "cannot find ${BERTFORGE:-bertforge}. Activate its environment before sbatch, or set BERTFORGE to its path."
+}
+
+# Also sets $container to the words that go before the command.
+find_bertforge_or_container() {
+    read -ra container <<<"${BERTFORGE_CONTAINER:-}"
+    if [[ ${BERTFORGE_CONTAINER:-} || ${BERTFORGE_SRUN_FLAGS:-} == *--container* ]]; then
+        bertforge=${BERTFORGE:-bertforge} # the one inside
+    else
+        find_bertforge
+    fi
 }
 
 # Sets $tasks (one for each GPU of a node), $cpus (for each task), and the variables that the ranks read.
@@ -71,13 +81,8 @@ requeue_or_exit() {
 # usage: train COMMAND key=value ...
 train() {
     local out=runs container srun_flags status
-    read -ra container <<<"${BERTFORGE_CONTAINER:-}"
     read -ra srun_flags <<<"${BERTFORGE_SRUN_FLAGS:-}"
-    if [[ ${BERTFORGE_CONTAINER:-} || ${BERTFORGE_SRUN_FLAGS:-} == *--container* ]]; then
-        bertforge=${BERTFORGE:-bertforge} # the one inside
-    else
-        find_bertforge
-    fi
+    find_bertforge_or_container
     place_ranks
     export BERTFORGE_ERROR_MARK=$PWD/.bertforge-error-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
     export BERTFORGE_OUT_NOTE=$PWD/.bertforge-out-$SLURM_JOB_ID # the command says here what its out is

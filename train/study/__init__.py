@@ -1,0 +1,1 @@
+"""The study that compares the objectives: its jobs, their checks, and its table."""
