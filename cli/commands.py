@@ -75,7 +75,9 @@ COMMANDS = {
     "sync": Command("upload a run to W&B", SyncSettings, "train", positional="run"),
     "report": Command("write runs as one HTML page", ReportSettings, "train", positional="runs"),
     "slurm": Command("write the Slurm job scripts to a folder", SlurmSettings, "train"),
-    "study": Command("check the study that compares the objectives, or tabulate it", StudySettings, "train", composes=True),
+    "study": Command(
+        "check the study that compares the objectives, or tabulate it", StudySettings, "train", composes=True
+    ),
     "doctor": Command(
         "check this machine's GPUs, kernels and links",
         DoctorSettings,

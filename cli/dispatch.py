@@ -76,7 +76,7 @@ def _note_out_for_job_script(config: Config, settings: Any) -> None:
             Path(note).write_text(settings.out)
 
 
-def _checked_settings(name: str, words: list[str]) -> Any:
+def checked_settings(name: str, words: list[str]) -> Any:
     """Of a command that a job will run later."""
     settings = Config(name, parse_arguments(words)).settings()
     keys.check(settings)
@@ -98,7 +98,7 @@ def _run(name: str, arguments: Arguments, config: Config, words: list[str]) -> N
         _note_out_for_job_script(config, settings)
         more.append(describe(name, words, arguments, config))
     if COMMANDS[name].composes:
-        more.append(_checked_settings)
+        more.append(checked_settings)
     importlib.import_module(module_of(name)).run(settings, *more)
 
 

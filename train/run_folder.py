@@ -25,8 +25,8 @@ from bertforge.train.tuning.record import Tuning, read_tunings, write_tunings
 def _job_seen_from_here(record: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
     """A path that leads to the same folder is the same, although the run was started in another directory."""
     job = dict(record.get("job", {}))
-    for key in ("init", "resume_from", "teacher"):
-        if job.get(key) and wanted.get(key):
+    for key in ("init", "resume_from"):
+        if job.get(key) and wanted[key]:
             there = Path(record.get("started_in", ""), Path(job[key]).expanduser())
             if there.resolve() == Path(wanted[key]).expanduser().resolve():
                 job[key] = wanted[key]

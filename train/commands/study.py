@@ -18,9 +18,9 @@ def _write_results(study: Study) -> None:
     results = {model: model_result(study, model) for model in study.models}
     outputs.write_json(study.path / "results.json", results)
     outputs.write_text(study.path / "results.md", table := as_markdown(study, results))
+    print(table, flush=True)
     runs = [str(study.run_of(objective)) for objective in study.settings.objectives]
     report.run(ReportSettings(runs, str(study.path / "report.html"), "gpu_hours"))
-    print(f"\n{table}", end="")
 
 
 def _print_for_the_script(study: Study, jobs: list[Job]) -> None:
