@@ -50,7 +50,7 @@ def test_one_submission_ends_in_one_table_and_a_second_changes_nothing(cluster, 
 
 @pytest.fixture
 def pretend(tmp_path):
-    """A command that plans two chains of jobs. The first pretraining meets its time limit once, and the second fails."""
+    """Plans two chains of jobs. The first pretraining meets its time limit once, and the second fails."""
     path = tmp_path / "pretend"
     path.write_text("""#!/bin/bash
     case "$* ${SLURM_RESTART_COUNT:-0}" in
