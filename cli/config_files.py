@@ -192,7 +192,7 @@ class ConfigFiles:
                 if not isinstance(tree, dict):
                     raise UserError(f"{file} holds a list. Write a config as lines of `key: value`.")
                 layers.append(Layer(flatten(tree), file))
-        chosen = {group: option for group, option in found.overrides.known_choices.items() if option}
+        chosen: Choices = {group: option for group, option in found.overrides.known_choices.items() if option}
         return _objective_after_recipe(layers), chosen
 
     def hydra_node(self, choices: Choices) -> DictConfig:
