@@ -91,7 +91,8 @@ class RunFolder:
         parent = plan.init.source if plan.init else None
         if branch_point:
             parent = ModelSource(str(branch_point), "resume_from")
-        return {"command": invocation and invocation.typed, "origin": new_origin(invocation, parent)}
+        teacher = plan.settings.teacher if isinstance(plan.settings, PretrainSettings) else None
+        return {"command": invocation and invocation.typed, "origin": new_origin(invocation, parent, teacher)}
 
     @property
     def origin(self) -> Origin:

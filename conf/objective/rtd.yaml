@@ -3,3 +3,4 @@
 objective:
   name: rtd
 mask_rate: 0.15
+mask_rate_end: null

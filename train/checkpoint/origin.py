@@ -33,10 +33,14 @@ def record_of(state: dict[str, Any]) -> Origin:
     return state.get("origin", {}) | {"steps": state["step"], "tokens": state["tokens"]}
 
 
+def _hub_name(name: str) -> str | None:
+    return None if Path(name).expanduser().is_dir() else name
+
+
 def lineage(source: ModelSource) -> list[Origin]:
     """The models that lead up to `source`, oldest first, and then itself. Each has the key that linked it on."""
     record: Origin = {}
-    if not Path(source.name).expanduser().is_dir():
+    if _hub_name(source.name):
         record = {"hub_name": source.name}
     elif path := source.find(RECORD):
         record = read_json(path)
@@ -46,8 +50,10 @@ def lineage(source: ModelSource) -> list[Origin]:
     return [{key: one.get(key) for key in _OF_AN_ANCESTOR} for one in (*earlier, record | {"link": source.setting})]
 
 
-def new_origin(invocation: Invocation | None, parent: ModelSource | None) -> Origin:
+def new_origin(invocation: Invocation | None, parent: ModelSource | None, teacher: str | None) -> Origin:
     said = {"command": invocation and invocation.public, "recipe": invocation and invocation.recipe}
+    if teacher:
+        said["teacher"] = _hub_name(teacher)
     return with_these_versions(said | {"lineage": lineage(parent) if parent else [], "versions": {}})
 
 

@@ -191,6 +191,13 @@ def test_an_export_loads_in_transformers_and_embeds_as_there(path, loader, new, 
     assert relative_error(torch.from_numpy(np.asarray(vectors))[0], expected) < 1e-5
 
 
+def test_a_card_names_the_objective_and_no_local_path(runs):
+    for run, objective in (("joint11", "replaced-token detection"), ("relations11", "distillation of a model from")):
+        files = contents(runs / run / "model")
+        assert f"| Objective | {objective}".encode() in files["README.md"]
+        assert not any(str(runs).encode() in content for content in files.values())
+
+
 def test_fill_mask_points_to_the_generator_which_fills_as_in_transformers(runs):
     text, generator = "text=a [MASK] is evaluated", runs / "joint11/model/generator"
     assert error_of("fill-mask", f"init={runs}/joint11", text).endswith(f"init={generator}")
