@@ -76,11 +76,18 @@ def _note_out_for_job_script(config: Config, settings: Any) -> None:
             Path(note).write_text(settings.out)
 
 
+def checked_settings(name: str, words: list[str]) -> Any:
+    """Of a command that a job will run later."""
+    settings = Config(name, parse_arguments(words)).settings()
+    keys.check(settings)
+    return settings
+
+
 def _run(name: str, arguments: Arguments, config: Config, words: list[str]) -> None:
     settings = config.settings()
     warnings = _go_offline(settings) if arguments.offline else []
     keys.check(settings)
-    warnings += [*_keep_runs_apart(settings), *config.outranked_groups()]
+    warnings += [*_keep_runs_apart(settings), *config.outranked_groups(), *config.stale_references(settings)]
     warnings += warnings_for(settings, [key for key, value in arguments.overrides.items() if value is not None])
     warnings += hydra_warnings(arguments.hydra, settings_use_hydra=config.refers_to_hydra)
     if RENDEZVOUS_VARIABLE not in os.environ:  # or the command that started this local rank has warned already
@@ -90,6 +97,8 @@ def _run(name: str, arguments: Arguments, config: Config, words: list[str]) -> N
     if COMMANDS[name].resumes:
         _note_out_for_job_script(config, settings)
         more.append(describe(name, words, arguments, config))
+    if COMMANDS[name].composes:
+        more.append(checked_settings)
     importlib.import_module(module_of(name)).run(settings, *more)
 
 

@@ -12,6 +12,7 @@ from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.train.budget.sizing import fit_to_tokens
 from bertforge.train.checkpoint.init import InitCheckpoint
+from bertforge.train.commands.by_size import sized_settings
 from bertforge.train.commands.companions import generator_for, objective_identity, open_teacher
 from bertforge.train.data.fresh_masks import MaskSchedule
 from bertforge.train.objectives.distill import DistillObjective, TeacherModel
@@ -143,6 +144,11 @@ def _with_objective(
     if settings.teacher:
         raise UserError(f"teacher is set, but objective={objective.name} has none. Add objective=distill.")
     if objective.name == "rtd":
+        if objective.sharing == "detached" and settings.optimizer.name == "lamb":
+            raise UserError(
+                "objective.sharing=detached would hardly learn its corrections with LAMB: they start at zero, and its "
+                "steps are in proportion to a tensor's size. Use optimizer=adamw or optimizer=muon."
+            )
         generator = generator_for(objective, config, init)
         return dataclasses.replace(config, head=Head("detection"), generator=generator), None
     if init and init.generator:
@@ -180,6 +186,7 @@ def make_plan(settings: PretrainSettings) -> Plan:
     sets = _sets_in_use(settings)
     tokenizer = sets[0].tokenizer
     init = InitCheckpoint.open(settings.init) if settings.init else None
+    settings = sized_settings(settings, init.config.hidden if init else settings.model.hidden or 0)
     if init and init.new_ids(tokenizer) is None:
         raise _foreign_tokenizer(sets[0], settings.init)
     config, has_pairs = _config(settings, init, tokenizer), any(one.settings["pairs"] != "none" for one in sets)
