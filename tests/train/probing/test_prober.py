@@ -35,7 +35,7 @@ def objectives(small_model):
     return {
         "mlm": [],
         "rtd": ["objective=rtd"],
-        "detached": ["objective=rtd", "objective.sharing=detached"],
+        "detached": ["objective=rtd", "objective.sharing=detached", "optimizer=adamw"],
         "distill": ["objective=distill", f"teacher={small_model}"],
     }
 
