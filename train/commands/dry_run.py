@@ -15,7 +15,7 @@ from bertforge.train.budget.work import step_tokens, step_work
 from bertforge.train.checkpoint import checkpoints
 from bertforge.train.checkpoint.saver import disk_needed
 from bertforge.train.plan import Plan
-from bertforge.train.probing.probe import Probe, count_probes, describe_probes
+from bertforge.train.probing.probe import Probe, count_probes, describe_probes, prepare_probe
 from bertforge.train.run_folder import RunFolder
 
 _HOW_TO_GET_HOURS = "add gpu=h100 or another card, or gpu=doctor after `bertforge doctor`, and gpus=8 for how many"
@@ -88,13 +88,14 @@ def _writable_parent(folder: RunFolder) -> Path:
     return nearest
 
 
-def describe_run(plan: Plan, folder: RunFolder, probe: Probe | None = None) -> str:
+def describe_run(plan: Plan, folder: RunFolder) -> str:
     nearest, plan = _writable_parent(folder), folder.with_stored_steps(plan)
     checkpoint = checkpoints.latest_valid(folder.checkpoints) or plan.branch_point()
     if plan.init:
         plan.init.weights(plan.config, plan.tokenizer)
 
     settings, config = settings_of(plan), plan.config
+    probe = prepare_probe(settings.probe, plan)
     first_weights = plan.init.source.name if plan.init else "random weights"
     start = f"resumes from {checkpoint}" if checkpoint else f"starts from {first_weights}"
     lines = [f"{count_parameters(config):,} parameters: {config.layers} layers of width {config.hidden}"]

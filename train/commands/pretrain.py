@@ -20,12 +20,12 @@ def run(settings: PretrainSettings, command: list[str], invocation: Invocation |
     started = command_start()
     plan, folder = make_plan(settings), RunFolder(settings.out, invocation)
     folder.check(plan)
-    probe = None if folder.is_finished else prepare_probe(settings.probe, plan)
     if settings.dry_run:
-        print(describe_run(plan, folder, probe))
+        print(describe_run(plan, folder))
     elif folder.is_finished:
         log.info("this run is finished: its model is in %s", folder.model)
     else:
+        probe = prepare_probe(settings.probe, plan)
         with own_ranks(settings.device, settings.nproc, command) as ranks:
             if ranks:  # None in a process that only started the ranks
                 train(plan, folder, ranks, started, probe)

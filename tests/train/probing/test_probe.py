@@ -77,8 +77,8 @@ def test_probes_fall_on_the_multiples_and_the_phases_ends_and_are_counted_right(
 
 def test_a_dry_run_counts_the_probes_hours(prepared):
     def hours_and_text(words):
-        plan, probe = prepared(f"steps=100000 gpu=h100 {words}")
-        text = describe_run(plan, RunFolder("run"), probe)
+        plan, _ = prepared(f"steps=100000 gpu=h100 {words}")
+        text = describe_run(plan, RunFolder("run"))
         return float(re.search(r"in all +\S+ +(\S+)", text)[1]), text
 
     without, plain = hours_and_text("")
