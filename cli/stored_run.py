@@ -11,7 +11,7 @@ from bertforge.files.keys import flatten
 from bertforge.files.text import read_json
 from bertforge.train.distributed.placement import launched_placement
 
-_PATHS = ("data", "init", "resume_from", "teacher", "probe.data", "dev", "test")
+_PATHS = ("data", "init", "resume_from", "teacher", "probe.data", "probe.dev", "dev", "test")
 
 
 def stored_layer(folder: Path, command: str) -> tuple[Layer, str | None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bertforge.preprocessing.settings import CorpusSettings, VocabSettings
-from bertforge.train.settings import FinetuneSettings, PretrainSettings, TrainSettings
+from bertforge.train.settings import FinetuneSettings, PretrainSettings, ProbeSettings, TrainSettings
 
 # The keys that have no effect, then why, then the remedy.
 Unused = tuple[list[str], str, str]
@@ -94,6 +94,14 @@ def _of_the_objective(settings: PretrainSettings) -> Iterator[Unused]:
         yield names, "the student learns only the teacher's relations", "Set objective.mlm_weight."
 
 
+def _of_the_probe(probe: ProbeSettings) -> Iterator[Unused]:
+    if not (probe.task or probe.data):
+        names = [f"probe.{name}" for name in vars(probe) if name not in ("task", "data")]
+        yield names, "there is no probe", "Set probe.task and probe.data."
+    elif probe.steps and probe.epochs:
+        yield ["probe.epochs"], "probe.steps sets the length", _ONE_OF_TWO
+
+
 def _in_preprocessing(settings: CorpusSettings) -> Iterator[Unused]:
     if isinstance(settings, VocabSettings):
         yield [f"sources.{name}.language" for name in settings.sources], "vocab finds no sentences", _LEAVE_OUT
@@ -132,5 +140,6 @@ def warnings_for(settings: Any, given: Collection[str]) -> Iterator[str]:
         lengths = len(finished_folders(Path(settings.data).expanduser()))
         unused += _in_pretraining(settings, lengths)
         unused += _of_the_objective(settings)
+        unused += _of_the_probe(settings.probe)
     for names, cause, remedy in unused:
         yield from (f"{name} has no effect: {cause}. {remedy}" for name in names if name in given)

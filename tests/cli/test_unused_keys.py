@@ -32,6 +32,7 @@ def warnings_of(command, *words):
         ("pretrain", "short_rows.hold=0.7", "short_rows.first=8", "short_rows.first=8 short_rows.until=0.9"),
         ("pretrain", "fresh_masks=false", "recipe=fast", "recipe=fast mask_rate=null"),
         ("pretrain", "model.neighbour_start=true", "init=x", "model=tiny"),
+        ("pretrain", "probe.every=5", "model=tiny", "probe.task=ner probe.data=x"),
         ("finetune", "epochs=2", "steps=3", "seed=1"),
         ("finetune", "checkpoint.best=false", "select=best", "select=last"),
         ("finetune", "optimizer.muon_scale=2", "optimizer=muon freeze=true", "optimizer=muon"),
