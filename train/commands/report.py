@@ -13,7 +13,7 @@ from bertforge.train.checkpoint.checkpoints import list_checkpoints, step_of
 from bertforge.train.monitor.history import History, series
 from bertforge.train.monitor.metrics import Row
 from bertforge.train.monitor.page import render_page, status
-from bertforge.train.monitor.verdict import judge
+from bertforge.train.monitor.verdict.judge import judge
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import FinetuneSettings, PretrainSettings, ReportSettings
 

@@ -1,6 +1,7 @@
 """Runs side by side: the settings in which they differ, and what each scored and cost."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,11 @@ from bertforge.train.monitor.metrics import Row
 # These say where and how often a run is recorded or checked, and change neither its model nor its steps' speed.
 _NOISE = {"out", "wandb", "tensorboard", "log_every", "profile_steps", "checkpoint", "validation", "health"}
 _NOISE |= {"hang_seconds", "peak_tflops", "kernel_fallback", "dry_run", "gpu", "gpus", "labels"}
+_NOISE |= {"by_size"}  # it names the keys that a recipe set by the model's size, and those show for themselves
+_OWN_KEYS = {
+    "rtd": ("objective.generator_", "objective.sharing", "objective.detection_weight", "objective.temperature"),
+    "distill": ("teacher", "objective.teacher_layer", "objective.relation_heads", "objective.mlm_weight"),
+}
 _MOST_COLUMNS = 9
 
 
@@ -32,6 +38,10 @@ def _in_effect(run: History) -> Row:
         unused.append("optimizer.muon_scale")
     if not settings.get("short_rows.first"):
         unused += ["short_rows.hold", "short_rows.until"]
+    unused += [name for objective, own in _OWN_KEYS.items() if objective != run.objective for name in own]
+    if run.objective == "rtd" or (run.objective == "distill" and not settings.get("objective.mlm_weight")):
+        unused.append("pair_loss_weight")
+    unused.append("probe.every" if run.probes else "probe.")
     names = [name for name in settings if name.partition(".")[0] not in _NOISE and not name.startswith(tuple(unused))]
     one_phase = {"phase2.steps": 0} if "phase2.steps" in settings else {}
     return one_phase | {name: settings[name] for name in names}
@@ -62,12 +72,32 @@ def differing_settings(runs: list[History]) -> list[Field]:
     return fields
 
 
+def _probe_score(run: History) -> dict[str, str]:
+    if not run.probes:
+        return {}
+    latest = run.probes[-1]
+    when = "" if run.is_finished and latest["step"] >= run.last_training["step"] else f" at step {latest['step']:,}"
+    return {"Probe score": f"{latest['probe_score']:.2f} ({latest['probe_baseline']:.2f}){when}"}
+
+
+def _validation_scores(run: History) -> dict[str, str]:
+    """Each objective's loss has a title of its own, so that no column invites a false comparison."""
+    validation, cells = run.last_validation, {}
+    if "rtd_loss" in validation:
+        cells["Detection loss"] = f"{validation['rtd_loss']:.3f} ({validation['rtd_baseline']:.3f})"
+    if "relation_loss" in validation:
+        cells["Relation loss"] = f"{validation['relation_loss']:.3f}"
+    if "mlm_loss" in validation:
+        cells["Generator's loss" if run.objective == "rtd" else "Validation loss"] = f"{validation['mlm_loss']:.3f}"
+    if "mlm_accuracy" in validation and run.objective != "rtd":
+        cells["Validation accuracy"] = f"{validation['mlm_accuracy']:.1%}"
+    return cells
+
+
 def _scores(run: History) -> dict[str, str]:
     validation = run.last_validation
     if not run.is_finetune:
-        loss, accuracy = validation.get("mlm_loss"), validation.get("mlm_accuracy")
-        cells = {} if loss is None else {"Validation loss": f"{loss:.3f}"}
-        return cells if accuracy is None else cells | {"Validation accuracy": f"{accuracy:.1%}"}
+        return _validation_scores(run)
     if not run.scores:
         return {f"Dev {name}": f"{value:.2f}" for name, value in validation.items() if name != "step"}
     cells = {}
@@ -90,6 +120,34 @@ def _as_fields(cells: list[dict[str, str]]) -> list[Field]:
     return [Field(title, [own.get(title, "") for own in cells]) for title in titles]
 
 
+def _differ_in(runs: list[History], *prefixes: str) -> bool:
+    chosen = [{name: value for name, value in _in_effect(run).items() if name.startswith(prefixes)} for run in runs]
+    return any(own != chosen[0] for own in chosen)
+
+
+def _what_cannot_be_compared(runs: list[History]) -> Iterator[str]:
+    probed = [run for run in runs if run.probes]
+    if len({run.objective for run in runs if not run.is_finetune}) > 1:
+        remedy = "Compare their probe scores" if len(probed) > 1 else "Pretrain with probe.task and probe.data"
+        yield f"Losses of different objectives cannot be compared. {remedy}, or fine-tune the models on one task."
+    if _differ_in(probed, "probe."):
+        yield "These probes differ in their task, data or settings, so their scores cannot be compared."
+    detecting, distilled = ([run for run in runs if run.objective == name] for name in ("rtd", "distill"))
+    if len(detecting) > 1:
+        yield "Each run has its own generator, so a lower detection loss need not mean a better model."
+    if _differ_in(distilled, "teacher", "objective.teacher_layer", "objective.relation_heads"):
+        yield "Relation losses with another teacher, layer or number of relation heads cannot be compared."
+    validated_on = {
+        run.fingerprints[run.is_in_phase_2(run.last_validation["step"])]
+        for run in runs
+        if run.fingerprints and not run.is_finetune and _validation_scores(run)
+    }
+    if len(validated_on) > 1:
+        have_heads = all(run.objective == "mlm" for run in runs if not run.is_finetune)
+        remedy = " To score the models on one text, use bertforge evaluate task=mlm." if have_heads else ""
+        yield f"These validation losses are from different shards, and cannot be compared.{remedy}"
+
+
 @dataclass(frozen=True)
 class Comparison:
     fields: list[Field]
@@ -99,24 +157,15 @@ class Comparison:
 
 def compare(runs: list[History]) -> Comparison:
     settings = differing_settings(runs)
-    results = _as_fields([_scores(run) for run in runs]) + _as_fields([_cost(run) for run in runs])
+    results = [field for part in (_probe_score, _scores, _cost) for field in _as_fields([part(run) for run in runs])]
     notes = []
     if len(runs) > 1 and not settings:
         notes.append("These runs differ in no setting that shapes the model.")
-    if any(run.scores for run in runs):
+    if any(run.scores or run.probes or "rtd_loss" in run.last_validation for run in runs):
         notes.append("In brackets is the baseline: the score of a trivial answer, such as the commonest class.")
     if any(not run.is_finished and run.last_validation for run in runs):
         notes.append("An unfinished run shows its latest validation.")
-    validated_on = {
-        run.fingerprints[run.is_in_phase_2(run.last_validation["step"])]
-        for run in runs
-        if run.fingerprints and "mlm_loss" in run.last_validation
-    }
-    if len(validated_on) > 1:
-        notes.append(
-            "These validation losses are from different shards, and cannot be compared. "
-            "To score the models on one text, use bertforge evaluate task=mlm."
-        )
+    notes += _what_cannot_be_compared(runs)
     if len(runs) > 1 and len(settings + results) <= max(_MOST_COLUMNS, len(runs)):
         return Comparison(settings + results, notes, has_runs_as_rows=True)
     return Comparison(results + settings, notes, has_runs_as_rows=False)

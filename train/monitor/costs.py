@@ -5,7 +5,7 @@ from collections import defaultdict
 from bertforge.train.monitor.history import History
 
 _TIME_COLUMNS = {"steps": "Steps", "data": "Waiting for data", "validation": "Validation", "save": "Saves"}
-_TIME_COLUMNS |= {"start": "Start-up", "again": "Steps done again"}
+_TIME_COLUMNS |= {"probe": "Probes", "start": "Start-up", "again": "Steps done again"}
 
 
 def duration(seconds: float) -> str:
@@ -42,7 +42,7 @@ def hours_left(run: History) -> float | None:
     return (run.last_step - last["step"]) * tokens_a_step / speed / 3600
 
 
-def time_spent(run: History) -> dict[str, str]:
+def time_spent(run: History, with_probes: bool) -> dict[str, str]:
     """The cells of a table's row, by their titles."""
     steps = [row for row in run.rows if row.get("tokens") and row.get("tokens_per_second")]
     starts = [event for event in run.events if event["event"] == "start"]
@@ -61,4 +61,6 @@ def time_spent(run: History) -> dict[str, str]:
         spent["again"] = spent["steps"] * lost_steps / max(steps[-1]["step"] - first_step, 1)
     total = sum(spent[key] for key in _TIME_COLUMNS)
     cells = {title: f"{duration(spent[key])} ({spent[key] / (total or 1):.0%})" for key, title in _TIME_COLUMNS.items()}
+    if not with_probes:
+        del cells["Probes"]
     return {"In all": duration(total)} | cells | {"Restarts": str(max(len(starts) - 1, 0))}

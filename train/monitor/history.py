@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bertforge.train.monitor.health import detection_gain
 from bertforge.train.monitor.metrics import Row
 
 Points = list[tuple[float, float]]
@@ -11,6 +12,15 @@ Points = list[tuple[float, float]]
 
 def series(rows: list[Row], name: str) -> Points:
     return [(row["step"], row[name]) for row in rows if row.get(name) is not None]
+
+
+def detection_gains(rows: list[Row], prefix: str = "") -> Points:
+    gains = [detection_gain(row.get(f"{prefix}rtd_loss"), row.get(f"{prefix}rtd_baseline")) for row in rows]
+    return [(row["step"], gain) for row, gain in zip(rows, gains, strict=True) if gain is not None]
+
+
+def _is_validation(row: Row) -> bool:
+    return any(name.startswith("val_") for name in row)
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,15 @@ class History:
         return "task" in self.settings
 
     @property
+    def objective(self) -> str | None:
+        """None for a fine-tune."""
+        return None if self.is_finetune else self.settings.get("objective.name", "mlm")
+
+    @property
+    def probes(self) -> list[Row]:
+        return [row for row in self.rows if row.get("probe_score") is not None]
+
+    @property
     def training(self) -> list[Row]:
         return [row for row in self.rows if "loss" in row]
 
@@ -40,7 +59,7 @@ class History:
     @property
     def last_validation(self) -> Row:
         """Without `val_` in its names. That of step 0 is of the model given as init, and does not count."""
-        row = next((row for row in reversed(self.rows) if "loss" not in row and row["step"]), {})
+        row = next((row for row in reversed(self.rows) if _is_validation(row) and row["step"]), {})
         return {name.removeprefix("val_"): value for name, value in row.items() if value is not None}
 
     @property

@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
+from bertforge.train.monitor.comparison import compare
 from bertforge.train.monitor.history import History
-from bertforge.train.monitor.page import status
+from bertforge.train.monitor.page import COLOURS, status
 from support.commands import bertforge, error_of, read_metrics
 from support.task_files import write_csv
 
@@ -84,6 +85,51 @@ def test_a_sweeps_folder_gives_a_table_of_what_differs_and_curves_against_gpu_ho
     assert "for want of recorded GPU-hours: sweep/10." in page and not curves(charts(page)[0], "#d9480f")
     first, second, third = map(float, curves(charts(page)[0])[0][1::3])
     assert (third - second) / (second - first) == pytest.approx(8)
+
+
+def test_objectives_keep_their_own_curves_and_columns_and_share_the_probes(tmp_path):
+    detection = {"rtd_loss": 0.3, "rtd_baseline": 0.4}
+    relations = [{"step": n, "loss": 1 / n, "relation_loss": 1 / n} for n in (1, 2, 3)]
+    runs = {
+        "mlm": (rows_of([9, 7, 5]), {"mlm_loss": 5.0}, {"pair_loss_weight": 2.0}),
+        "rtd": (rows_of([9, 7, 6], **detection), {"mlm_loss": 6.0, **detection}, {"by_size": ["steps"]}),
+        "distill": (relations, {"relation_loss": 0.25}, {"teacher": "bert"}),
+    }
+    for number, (name, (rows, validation, config)) in enumerate(runs.items(), 1):
+        rows += [{"step": 3} | {f"val_{key}": value for key, value in validation.items()}]
+        rows += [{"step": 3, "probe_f1": 20.0 * number, "probe_score": 20.0 * number, "probe_baseline": 10.0}]
+        config |= {"objective": {"name": name, "temperature": number}, "probe": {"task": "ner", "every": number}}
+        write_run(tmp_path / name, rows, config, events=[{"event": "probe", "step": 0, "seconds": 3}])
+        (tmp_path / name / "model").mkdir()
+    page = page_of(*runs, cwd=tmp_path)
+    assert [list(column) for column in zip(*comparison(page), strict=True)][1:-3] == [
+        ["objective.name", "mlm", "rtd", "distill"],
+        ["Probe score", "20.00 (10.00)", "40.00 (10.00)", "60.00 (10.00)"],
+        ["Validation loss", "5.000", "–", "–"],
+        ["Detection loss", "–", "0.300 (0.400)", "–"],
+        ["Generator's loss", "–", "6.000", "–"],
+        ["Relation loss", "–", "–", "0.250"],
+    ]
+    assert "Losses of different objectives cannot be compared" in page and "These probes differ" not in page
+    assert "<th>Probes</th>" in page and "<td>3.0 s (50%)</td>" in page
+
+    def drawn(title):
+        chart = next(one for one in charts(page) if title in one.itertext())
+        return [bool(curves(chart, colour)) for colour in COLOURS[:3]]
+
+    assert drawn("Masked-LM loss") == [True, False, False] and drawn("Relation loss") == [False, False, True]
+    assert drawn("Detection loss") == drawn("Generator's masked-LM loss") == [False, True, False]
+    assert drawn("Probe score") == [True, True, True]
+
+
+def test_scores_that_were_earned_on_other_terms_are_said_not_to_compare():
+    def notes(*settings):
+        rows = [{"step": 1, "probe_score": 5.0, "probe_baseline": 1.0}]
+        return " ".join(compare([History("a", rows, settings=own) for own in settings]).notes)
+
+    assert "These probes differ" in notes({"probe.data": "a"}, {"probe.data": "b"})
+    assert "another teacher" in notes(*({"objective.name": "distill", "teacher": name} for name in "ab"))
+    assert "cannot be compared" not in notes(*({"objective.name": "distill", "seed": seed} for seed in (1, 2)))
 
 
 def test_validation_rows_are_placed_between_the_training_rows_around_them():

@@ -1,9 +1,10 @@
+import dataclasses
 import random
 
 import pytest
 
 from bertforge.train.monitor.history import History
-from bertforge.train.monitor.verdict import judge
+from bertforge.train.monitor.verdict.judge import judge
 
 TINY, TASK = (
     {"model.hidden": 128, "steps": 6, "phase2.steps": 6, "warmup": 0.1},
@@ -53,6 +54,80 @@ def scored(name, score, baseline, examples=400, constant=False):
     ],
 )
 def test_the_verdict_names_what_is_wrong(run, level, text):
+    assert judge(run)[-1].level == level and text in judge(run)[-1].text
+
+
+def detecting(gains, generator=5.0, settings=(), **state):
+    """With a row every 50 steps."""
+    losses = generator if isinstance(generator, list) else [generator] * len(gains)
+    rows = [
+        {"step": 50 * n, "loss": 20, "mlm_loss": loss, "rtd_loss": 0.4 * (1 - gain)}
+        | {"rtd_baseline": 0.4, "unigram_loss": 7.0}
+        for n, (gain, loss) in enumerate(zip(gains, losses, strict=True), 1)
+    ]
+    return History("run", rows, settings=TINY | {"objective.name": "rtd", "steps": 999} | dict(settings), **state)
+
+
+def distilling(losses, settings=(), more=(), **state):
+    rows = [{"step": n, "loss": loss, "relation_loss": loss, **dict(more)} for n, loss in enumerate(losses, 1)]
+    return History("run", rows, settings=TINY | {"objective.name": "distill"} | dict(settings), **state)
+
+
+def with_rows(run, *rows):
+    return dataclasses.replace(run, rows=sorted([*run.rows, *rows], key=lambda row: row["step"]))
+
+
+def probed(*scores):
+    rows = ({"step": n, "probe_score": score, "probe_baseline": 50.0} for n, score in enumerate(scores, 1))
+    return with_rows(run_of([9, 4, 4, 4], checkpoints=(2,)), *rows)
+
+
+@pytest.mark.parametrize(
+    ("run", "level", "text"),
+    [
+        (detecting([-0.7, 0.2, 0.2, 0.2]), "good", "detection loss is 20.0% below"),
+        (detecting([0.5] * 5 + [0.1] * 5), "good", "generator's training masked-LM loss is 5.00"),
+        (detecting([0.03] * 4), "warning", "Barely detecting"),
+        (detecting([-0.02] * 4), "bad", "Not detecting replaced tokens yet. The training detection loss is 2.0% above"),
+        (detecting([0] * 4, settings={"warmup": 0.5}), "warning", "Wait for the warm-up"),
+        (detecting([0.5] * 4, generator=8.0), "bad", "The generator is not using context"),
+        (detecting([0.5] * 5 + [0] * 3, [8] * 5 + [6.5] * 3), "bad", "Not detecting"),
+        (
+            detecting([0.2] * 99 + [0] * 3, checkpoints=(4900, 5000)),
+            "bad",
+            "it. Branch from the checkpoint of step 4,900",
+        ),
+        (detecting([0.2] * 7, BLOWN_UP), "bad", "Diverged: the generator's masked-LM loss rose from 3.00 to 7.00"),
+        (
+            with_rows(detecting([0.2] * 3), {"step": 150, "val_rtd_loss": 0.21, "val_rtd_baseline": 0.3}),
+            "good",
+            "validation detection loss is 30.0% below",
+        ),
+        (distilling([3, 1, 1, 1]), "good", "Learning from the teacher. The relation loss went from 3 to 1."),
+        (distilling([3, 1, 1, 1, 3, 3, 3], steps_before_phase_2=4), "good", "and in phase 2 from 3 to 3."),
+        (distilling([0.001] * 3 + [0.05] * 3), "good", "Close to the teacher"),
+        (distilling([3, 3, 3]), "bad", "no closer"),
+        (distilling([3, 3, 3], {"resume_from": "a"}), "warning", "no closer"),
+        (distilling([3] + [0.5] * 999 + [1.2] * 50), "bad", "Diverged: the relation loss rose from 0.50 to 1.20"),
+        (distilling([3, 1, None]), "bad", "not finite"),
+        (distilling([3, 1, 1, 1], more={"mlm_loss": 7, "unigram_loss": 7}), "bad", "Not using context"),
+        (
+            with_rows(
+                distilling([0.3] * 3 + [1.5] * 3, {"short_rows.first": 8}),
+                *({"step": step, "val_relation_loss": loss} for step, loss in ((2, 3.0), (6, 1.5))),
+            ),
+            "good",
+            "from 3 to 1.5",
+        ),
+        (run_of([3] * 3 + [4.5] * 3, TINY | {"mask_rate": 0.15, "mask_rate_end": 0.5}), "good", "Learning"),
+        (run_of([3] * 3 + [4.5] * 3, TINY | {"mask_rate": 0.5, "mask_rate_end": 0.15}), "bad", "Diverged"),
+        (probed(55, 70, 69), "good", "It scored 69.00 at step 3, and the baseline is 50.00"),
+        (probed(55, 70, 60), "warning", "At step 2 it scored 70.00. That step's checkpoint"),
+        (probed(49, None), "warning", "no better than its baseline"),
+        (probed(52), "warning", "hardly better"),
+    ],
+)
+def test_each_objective_and_the_probes_are_judged_by_their_own_figures(run, level, text):
     assert judge(run)[-1].level == level and text in judge(run)[-1].text
 
 
