@@ -20,6 +20,7 @@ from bertforge.train.settings import FinetuneSettings, PretrainSettings, ReportS
 log = logging.getLogger(__name__)
 
 _OPENING = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="bertforge report">'
+_AS_GIVEN = ("data", "init", "resume_from", "teacher", "objective")  # run.json has these in another form
 _DEEPEST = 4  # a sweep of task=glue with several seeds has its runs three folders down
 
 
@@ -58,7 +59,9 @@ def _resolved_settings(config: Row, record: Row) -> Row:
     settings = {name: value for name, _, value in keys.walk(defaults) if value not in (keys.REQUIRED, {})}
     settings |= flatten(config)
     job = record.get("job", {})
-    settings |= {name: value for name, value in job.items() if name not in ("data", "init", "resume_from")}
+    settings |= {name: value for name, value in job.items() if name not in _AS_GIVEN}
+    if "teacher" in job:  # as with shards, the path does not tell whether it is the same one
+        settings["teacher_checksum"] = job["teacher"].split()[-1]
     if "task" in config:
         settings.pop("model.dropout", None)  # a fine-tune's key for it is dropout
     origin = record.get("origin", {})

@@ -39,9 +39,11 @@ def _in_effect(run: History) -> Row:
     if not settings.get("short_rows.first"):
         unused += ["short_rows.hold", "short_rows.until"]
     unused += [name for objective, own in _OWN_KEYS.items() if objective != run.objective for name in own]
-    if run.objective == "rtd" or (run.objective == "distill" and not settings.get("objective.mlm_weight")):
+    if run.objective == "rtd":
         unused.append("pair_loss_weight")
-    unused.append("probe.every" if run.probes else "probe.")
+    if run.objective == "distill" and not settings.get("objective.mlm_weight"):
+        unused += ["pair_loss_weight", "fresh_masks", "masking", "mask_rate"]
+    unused += ["probe.every", "probe.micro_batch_tokens"] if run.probes else ["probe."]
     names = [name for name in settings if name.partition(".")[0] not in _NOISE and not name.startswith(tuple(unused))]
     one_phase = {"phase2.steps": 0} if "phase2.steps" in settings else {}
     return one_phase | {name: settings[name] for name in names}
@@ -122,6 +124,8 @@ def _as_fields(cells: list[dict[str, str]]) -> list[Field]:
 
 def _differ_in(runs: list[History], *prefixes: str) -> bool:
     chosen = [{name: value for name, value in _in_effect(run).items() if name.startswith(prefixes)} for run in runs]
+    for own in chosen:
+        own.pop("probe.seed", None)  # another draw of the same measurement
     return any(own != chosen[0] for own in chosen)
 
 
@@ -130,12 +134,12 @@ def _what_cannot_be_compared(runs: list[History]) -> Iterator[str]:
     if len({run.objective for run in runs if not run.is_finetune}) > 1:
         remedy = "Compare their probe scores" if len(probed) > 1 else "Pretrain with probe.task and probe.data"
         yield f"Losses of different objectives cannot be compared. {remedy}, or fine-tune the models on one task."
-    if _differ_in(probed, "probe."):
+    if _differ_in(probed, "probe.") or len({run.probes[-1]["probe_baseline"] for run in probed}) > 1:
         yield "These probes differ in their task, data or settings, so their scores cannot be compared."
     detecting, distilled = ([run for run in runs if run.objective == name] for name in ("rtd", "distill"))
     if len(detecting) > 1:
         yield "Each run has its own generator, so a lower detection loss need not mean a better model."
-    if _differ_in(distilled, "teacher", "objective.teacher_layer", "objective.relation_heads"):
+    if _differ_in(distilled, "teacher_checksum", "objective.teacher_layer", "objective.relation_heads"):
         yield "Relation losses with another teacher, layer or number of relation heads cannot be compared."
     validated_on = {
         run.fingerprints[run.is_in_phase_2(run.last_validation["step"])]

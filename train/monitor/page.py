@@ -127,7 +127,9 @@ def render_page(runs: list[History], axis: str) -> str:
         comparison=compare(runs),
         charts=charts,
         has_pretraining=not all(run.is_finetune for run in runs),
-        with_moving_masks=[run.name for run in runs if run.settings.get("mask_rate_end")],
+        with_moving_masks=[
+            run.name for run in runs if run.settings.get("mask_rate_end") and series(run.rows, "mlm_loss")
+        ],
         not_drawn=[run.name for run in runs if run.training and not series(run.training, axis)],
         axis=_AXIS_TITLES[axis],
     )

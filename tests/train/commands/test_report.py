@@ -97,9 +97,10 @@ def test_objectives_keep_their_own_curves_and_columns_and_share_the_probes(tmp_p
     }
     for number, (name, (rows, validation, config)) in enumerate(runs.items(), 1):
         rows += [{"step": 3} | {f"val_{key}": value for key, value in validation.items()}]
+        rows.insert(0, {"step": 0, "probe_score": 15.0, "probe_baseline": 10.0})
         rows += [{"step": 3, "probe_f1": 20.0 * number, "probe_score": 20.0 * number, "probe_baseline": 10.0}]
         config |= {"objective": {"name": name, "temperature": number}, "probe": {"task": "ner", "every": number}}
-        write_run(tmp_path / name, rows, config, events=[{"event": "probe", "step": 0, "seconds": 3}])
+        write_run(tmp_path / name, rows, config, {"objective": name}, [{"event": "probe", "step": 0, "seconds": 3}])
         (tmp_path / name / "model").mkdir()
     page = page_of(*runs, cwd=tmp_path)
     assert [list(column) for column in zip(*comparison(page), strict=True)][1:-3] == [
@@ -128,8 +129,9 @@ def test_scores_that_were_earned_on_other_terms_are_said_not_to_compare():
         return " ".join(compare([History("a", rows, settings=own) for own in settings]).notes)
 
     assert "These probes differ" in notes({"probe.data": "a"}, {"probe.data": "b"})
-    assert "another teacher" in notes(*({"objective.name": "distill", "teacher": name} for name in "ab"))
-    assert "cannot be compared" not in notes(*({"objective.name": "distill", "seed": seed} for seed in (1, 2)))
+    assert "another teacher" in notes(*({"objective.name": "distill", "teacher_checksum": one} for one in "ab"))
+    moved = ({"objective.name": "distill", "teacher": path, "probe.seed": path} for path in "ab")
+    assert "cannot be compared" not in notes(*moved)
 
 
 def test_validation_rows_are_placed_between_the_training_rows_around_them():

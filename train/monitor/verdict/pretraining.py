@@ -107,7 +107,7 @@ def on_validation(run: History) -> Finding | None:
 
     The detection loss is left out: it rises in a healthy run, as the generator improves.
     """
-    metric = "val_relation_loss" if run.objective == "distill" else "val_mlm_loss"
+    metric = "val_loss" if run.objective == "distill" else "val_mlm_loss"
     validation = next((points for rows in run.phases[::-1] if (points := series(rows, metric))), None)
     if not validation:
         return None

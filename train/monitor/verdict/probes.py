@@ -9,8 +9,10 @@ _NOISE = 3.0  # points by which one seed's score on a small task may differ from
 def on_probes(run: History) -> Finding | None:
     if not run.probes:
         return None
-    latest, best = run.probes[-1], max(run.probes, key=lambda row: row["probe_score"])
+    latest = run.probes[-1]
     score, baseline = latest["probe_score"], latest["probe_baseline"]
+    on_this_task = [row for row in run.probes if row["probe_baseline"] == baseline]  # a resume may change the task
+    best = max(on_this_task, key=lambda row: row["probe_score"])
     stands = f"It scored {score:.2f} at step {latest['step']:,}, and the baseline is {baseline:.2f}."
     if score < best["probe_score"] - _NOISE:
         before = f"At step {best['step']:,} it scored {best['probe_score']:.2f}."
