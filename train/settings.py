@@ -102,7 +102,7 @@ class FinetuneCheckpointSettings(CheckpointSettings):
 class HealthSettings:
     max_skips: int = key(5, "stop after this many non-finite gradients in a row (16 more in fp16)", least=1)
     loss_margin: float = key(1.5, "how far above its best the masked-LM loss may be", least=0)
-    relation_margin: float = key(0.5, "how far the relation loss may rise, once it has doubled", least=0)
+    relation_margin: float = key(0.5, "how far the relation loss may rise, if that is over half its level", least=0)
     patience: int = key(50, "stop after this many steps in a row past a margin, or with detection collapsed", least=1)
 
 

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _SMOOTHING, _STEPS_TO_SMOOTH = 0.9, 20
 _FP16_SETTLING_STEPS = 16  # its loss scale starts at 2**16, and halves with each skipped step
 NEAR_UNIGRAM, _STEPS_AT_UNIGRAM = 0.25, 200
-_SLOW_SMOOTHING = 0.99
+_SLOW_SMOOTHING, _SLOWEST_SMOOTHING = 0.99, 0.999
 NEAR_BASELINE, HAS_LEARNT, _STEPS_AT_BASELINE = 0.01, 0.05, 500  # the first two are detection gains
 _REMEDY = (
     "The checkpoints from before the trouble are kept. "
@@ -29,8 +29,8 @@ def detection_gain(loss: float | None, baseline: float | None) -> float | None:
 
 
 def relation_limit(usual: float, margin: float) -> float:
-    """A ratio alone would condemn a student that starts as its teacher's copy, with a loss near zero."""
-    return max(2 * usual, usual + margin)
+    """Forgetting everything may not even double the loss. A copy of the teacher starts near 0, and may move away."""
+    return max(1.5 * usual, usual + margin, 2 * margin)
 
 
 def _blend(average: float, value: float, smoothing: float) -> float:
@@ -70,14 +70,21 @@ class Health:
         if skipped and not fp16:
             log.warning("step %d was skipped: its gradient is not finite", step)
 
-    def note_metrics(self, step: int, metrics: Metrics, unigram_loss: float | None, settings: HealthSettings) -> None:
+    def note_metrics(
+        self,
+        step: int,
+        metrics: Metrics,
+        unigram_loss: float | None,
+        settings: HealthSettings,
+        rows_are_short: bool = False,
+    ) -> None:
         """`unigram_loss` is None if the step had no masked token, or the objective has no masked-LM loss."""
         if unigram_loss is not None:
             model = "generator" if "rtd_loss" in metrics else "model"
             self.note_loss(step, metrics["mlm_loss"] or 0.0, unigram_loss, settings, model)
             if (gain := detection_gain(metrics.get("rtd_loss"), metrics.get("rtd_baseline"))) is not None:
                 self._note_detection(step, gain, unigram_loss, settings)
-        if (relation_loss := metrics.get("relation_loss")) is not None:
+        if not rows_are_short and (relation_loss := metrics.get("relation_loss")) is not None:  # it grows with them
             self._note_relations(step, relation_loss, settings)
 
     def note_loss(
@@ -131,14 +138,20 @@ class Health:
             )
 
     def _note_relations(self, step: int, loss: float, settings: HealthSettings) -> None:
-        """Against its recent level and not its best, since it grows as short rows get longer."""
+        """Against a level that follows it down, and far more slowly up: a masked-LM loss may pull it that way."""
         if not math.isfinite(loss):
             return
         usual = self.usual_relation_loss
-        if self.relation_losses_seen < _STEPS_TO_SMOOTH or loss <= relation_limit(usual, settings.relation_margin):
+        limit = relation_limit(usual, settings.relation_margin)
+        if self.steps_far_from_teacher:  # one easy batch is no recovery
+            limit = (usual + limit) / 2
+        if self.relation_losses_seen < _STEPS_TO_SMOOTH or loss <= limit:
             self.steps_far_from_teacher = 0
             self.relation_losses_seen += 1
-            smoothing = min(_SLOW_SMOOTHING, 1 - 1 / self.relation_losses_seen)  # a plain mean at first
+            if self.relation_losses_seen <= _STEPS_TO_SMOOTH:
+                smoothing = 1 - 1 / self.relation_losses_seen  # a plain mean
+            else:
+                smoothing = _SLOW_SMOOTHING if loss < usual else _SLOWEST_SMOOTHING
             self.usual_relation_loss = _blend(usual, loss, smoothing)
             return
         self.steps_far_from_teacher += 1

@@ -9,7 +9,7 @@ import pytest
 from bertforge.files.errors import UserError
 from bertforge.train.monitor.health import Health
 from bertforge.train.settings import HealthSettings
-from support.commands import error_of, read_metrics
+from support.commands import bertforge, error_of, read_metrics
 
 SETTINGS, UNIGRAM = HealthSettings(), 7.0
 
@@ -109,8 +109,8 @@ def test_trouble_with_the_masked_tokens_is_put_down_to_the_generator(caplog):
     "course",
     [
         np.geomspace(5, 0.1, 2000),
-        [1e-6] * 30 + [0.3] * 500,  # a copy of the teacher, until the learning rate moves it
-        [0.3] * 100 + list(np.linspace(0.3, 2, 400)) + [2] * 200,  # short rows grow
+        [1e-6] * 30 + [0.6] * 500,  # a copy of the teacher, until the learning rate moves it
+        np.linspace(0.3, 1.5, 10_000),
         [0.01] + [2] * 200,
         [0.5] * 200 + [4] * 49 + [0.5] * 10 + [math.nan] * 3,
     ],
@@ -120,10 +120,20 @@ def test_a_noisy_relation_loss_is_healthy_unless_it_jumps_and_stays(course):
     assert not follow_metrics(relation_steps(course * noise)).is_suspect
 
 
+def test_a_relation_loss_may_climb_only_while_short_rows_grow():
+    steps = relation_steps([0.6] * 100 + list(np.linspace(0.6, 1.5, 100)) + [1.5] * 100)
+    health = Health()
+    for step, metrics in enumerate(steps, 1):
+        health.note_metrics(step, metrics, None, SETTINGS, rows_are_short=step < 200)
+    assert not health.is_suspect
+    with pytest.raises(UserError, match="the relation loss"):
+        follow_metrics(steps)
+
+
 def test_a_relation_loss_that_stays_far_above_its_level_is_suspect_and_then_fatal():
     assert follow_metrics(relation_steps([0.6] * 100 + [1.5])).is_suspect
     with pytest.raises(UserError, match=r"step 150: the relation loss is 1\.50.* earlier 0\.60"):
-        follow_metrics(relation_steps([0.6] * 100 + [1.5] * 50), resumes=True)
+        follow_metrics(relation_steps([0.6] * 100 + [1.5, 1.0, 1.0, 1.0, 1.5] * 10), resumes=True)
 
 
 def test_only_skips_in_a_row_are_fatal_and_fp16_gets_time_to_settle():
@@ -151,3 +161,15 @@ def test_a_run_that_blows_up_stops_and_keeps_its_checkpoint_from_before(lr, caus
     assert json.loads((first / "state.json").read_text())["step"] == 1 and not (tmp_path / "model").exists()
     assert read_metrics(tmp_path)[-1]["skipped_steps"] == (5 if lr == "1e30" else 0)
     assert 4 < read_metrics(tmp_path)[0]["unigram_loss"] < math.log(601)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("objective", "cause"), [("rtd", "the generator's masked-LM loss is"), ("distill", "the relation loss is")]
+)
+def test_other_objectives_that_blow_up_stop_and_are_reported(objective, cause, small_job, small_model, tmp_path):
+    job = [*small_job, f"objective={objective}", f"out={tmp_path}", "wandb.mode=disabled", "health.patience=9"]
+    job += [f"teacher={small_model}"] * (objective == "distill")
+    rising_rate = ["optimizer=adamw", "optimizer.lr=300", "steps=1000", "warmup=1"]
+    assert cause in error_of("pretrain", *job, *rising_rate)
+    assert "Diverged" in bertforge("report", tmp_path).stderr

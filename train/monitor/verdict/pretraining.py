@@ -67,29 +67,27 @@ def _detection(run: History) -> Finding:
     return Finding("bad", f"{state} Check {suspects}. If they are sound, {get_further(run).lower()}")
 
 
-def _relation_courses(run: History) -> list[tuple[float, float]]:
-    """(where the loss began, where it stands) in each phase. It has no baseline, and depends on the rows' length."""
-    courses = []
-    for rows in run.phases:
-        training, validation = series(rows, "relation_loss"), series(rows, "val_relation_loss")
-        if run.settings.get("short_rows.first") and len(validation) > 1:  # whose rows are always whole
-            courses.append((validation[0][1], validation[-1][1]))
-        elif training:  # it falls fastest at first, which smoothing would hide
-            courses.append((training[0][1], smoothed(training)[-1]))
-    return courses
-
-
 def _distillation(run: History) -> Finding:
-    courses = _relation_courses(run)
-    have_fallen = [(first, last) for first, last in courses if last < _HAS_FALLEN * first]
-    went = [f"from {first:.3g} to {last:.3g}" for first, last in courses]
-    course = f"The relation loss went {', and in phase 2 '.join(went)}."
-    if have_fallen:
+    """The relation loss has no baseline. It depends on the rows' length, and so is compared within a phase."""
+    has_fallen, courses = False, []
+    for points in filter(None, (series(rows, "relation_loss") for rows in run.phases)):
+        first, levels = points[0][1], smoothed(points)  # it falls fastest at first, which smoothing would hide
+        is_second = run.is_in_phase_2(points[0][0])
+        course = f"{'in phase 2 ' if is_second else ''}from {first:.3g} to {levels[-1]:.3g}"
+        reached = levels[-1]
+        if run.settings.get("short_rows.first") and not is_second and levels.min() < reached:
+            reached = levels.min()
+            course = f"from {first:.3g} to {reached:.3g} and, as the rows grew, to {levels[-1]:.3g}"
+        has_fallen |= reached < _HAS_FALLEN * first
+        courses.append(course)
+    course = f"The relation loss went {', and '.join(courses)}."
+    if has_fallen:
         return Finding("good", f"Learning from the teacher. {course}")
-    if courses[-1][1] < _CLOSE_TO_TEACHER:
+    began_trained = run.settings.get("init") or run.settings.get("resume_from")
+    if began_trained and levels[-1] < _CLOSE_TO_TEACHER:
         return Finding("good", f"Close to the teacher. {course}")
     state, wait = f"Getting no closer to the teacher. {course}", wait_for_warmup(run)
-    if wait or run.settings.get("init") or run.settings.get("resume_from"):
+    if wait or began_trained:
         return Finding("warning", f"{state} {wait or 'It may have begun as close as it can get.'}")
     return Finding("bad", f"{state} Check optimizer.lr, and that the teacher suits this text.")
 
