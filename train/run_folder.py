@@ -18,6 +18,7 @@ from bertforge.train.invocation import Invocation
 from bertforge.train.monitor.metrics import JsonLines
 from bertforge.train.monitor.wandb_settings import with_variables
 from bertforge.train.plan import PREFIXES, UNSIZED, Plan
+from bertforge.train.settings import PretrainSettings
 from bertforge.train.tuning.record import Tuning, read_tunings, write_tunings
 
 
@@ -71,6 +72,10 @@ class RunFolder:
                 steps[number] = stored.get("job", {}).get(f"{PREFIXES[number]}steps") or UNSIZED
         return plan.with_steps(steps)
 
+    def sized_values(self) -> dict[str, Any] | None:
+        """Of the keys in `by_size`, at the first start. None if the run began before any key followed the width."""
+        return read_json(self._record).get("by_size")
+
     def check(self, plan: Plan) -> None:
         stored, wanted = self._stored_job(), self.with_stored_steps(plan).identity()
         if stored and (difference := keys.differences(_job_seen_from_here(stored, wanted), wanted)):
@@ -86,7 +91,8 @@ class RunFolder:
         parent = plan.init.source if plan.init else None
         if branch_point:
             parent = ModelSource(str(branch_point), "resume_from")
-        return {"command": invocation and invocation.typed, "origin": new_origin(invocation, parent)}
+        teacher = plan.settings.teacher if isinstance(plan.settings, PretrainSettings) else None
+        return {"command": invocation and invocation.typed, "origin": new_origin(invocation, parent, teacher)}
 
     @property
     def origin(self) -> Origin:
@@ -101,6 +107,10 @@ class RunFolder:
         settings = dataclasses.replace(plan.settings, wandb=with_variables(plan.settings.wandb))
         run_id = settings.wandb.id or (self._stored_job() or {}).get("id") or secrets.token_hex(4)
         record = {"id": run_id, "job": plan.identity(), "started_in": os.getcwd()}
+        if isinstance(settings, PretrainSettings):
+            sized = {key: value for key, _, value in keys.walk(settings) if key in settings.by_size}
+            record["by_size"] = self.sized_values() if self.has_begun else sized
+            settings.by_size = []  # the config has the final numbers, which a repeat must not scale again
         outputs.write_json(self._record, record | self._how_it_began(plan, branch_point))
         settings.wandb.id = None  # or a run that is repeated from this config would share it
         self.metrics.path.touch()
