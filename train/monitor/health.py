@@ -14,7 +14,9 @@ _SMOOTHING, _STEPS_TO_SMOOTH = 0.9, 20
 _FP16_SETTLING_STEPS = 16  # its loss scale starts at 2**16, and halves with each skipped step
 NEAR_UNIGRAM, _STEPS_AT_UNIGRAM = 0.25, 200
 _SLOW_SMOOTHING, _SLOWEST_SMOOTHING = 0.99, 0.999
-NEAR_BASELINE, HAS_LEARNT, _STEPS_AT_BASELINE = 0.01, 0.05, 500  # the first two are detection gains
+# Detection gains. That of a healthy Tiny model dips to about 0.005, and that of a collapsed one is 0 or less.
+NEAR_BASELINE, HAS_LEARNT = 0.002, 0.02
+_STEPS_AT_BASELINE = 500
 _REMEDY = (
     "The checkpoints from before the trouble are kept. "
     "Branch from one with resume_from=CHECKPOINT, a new out and a lower optimizer.lr."
@@ -123,7 +125,7 @@ class Health:
         self.steps_collapsed = self.steps_collapsed + 1 if has_collapsed else 0
         if self.steps_collapsed >= settings.patience:
             raise UserError(
-                f"step {step}: the discriminator has collapsed. Its detection loss was {self.best_gain:.0%} below that "
+                f"step {step}: the discriminator has collapsed. Its detection loss was {self.best_gain:.1%} below that "
                 f"of a model that ignores the text, and for {self.steps_collapsed} steps has been no better "
                 f"(health.patience). {_REMEDY}"
             )

@@ -87,7 +87,7 @@ def probed(*scores):
     [
         (detecting([-0.7, 0.2, 0.2, 0.2]), "good", "detection loss is 20.0% below"),
         (detecting([0.5] * 5 + [0.1] * 5), "good", "generator's training masked-LM loss is 5.00"),
-        (detecting([0.03] * 4), "warning", "Barely detecting"),
+        (detecting([0.015] * 4), "warning", "Barely detecting"),
         (detecting([-0.02] * 4), "bad", "Not detecting replaced tokens yet. The training detection loss is 2.0% above"),
         (detecting([0] * 4, settings={"warmup": 0.5}), "warning", "Wait for the warm-up"),
         (detecting([0.5] * 4, generator=8.0), "bad", "The generator is not using context"),

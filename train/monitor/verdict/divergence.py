@@ -65,7 +65,7 @@ def _collapsed(run: History) -> Finding | None:
     good_steps = [step for step, gain in earned if gain >= HAS_LEARNT]
     if not good_steps or good_steps[-1] - good_steps[0] < _STEPS_TO_LEARN or smoothed(earned).max() < HAS_LEARNT:
         return None
-    lost = f"the detection loss was {smoothed(earned).max():.0%} below its baseline, and is now no better than it"
+    lost = f"the detection loss was {smoothed(earned).max():.1%} below its baseline, and is now no better than it"
     return Finding("bad", f"Collapsed: {lost}. {start_again(run, good_steps[-1] + 1)}")
 
 

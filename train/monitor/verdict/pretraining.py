@@ -1,6 +1,6 @@
 """The verdict on a pretraining run that has not diverged, for each objective. The main finding comes first."""
 
-from bertforge.train.monitor.health import HAS_LEARNT, NEAR_BASELINE, NEAR_UNIGRAM
+from bertforge.train.monitor.health import NEAR_BASELINE, NEAR_UNIGRAM
 from bertforge.train.monitor.history import History, detection_gains, series
 from bertforge.train.monitor.verdict.findings import (
     Finding,
@@ -13,6 +13,7 @@ from bertforge.train.monitor.verdict.findings import (
 )
 
 _BAG_OF_WORDS = 1.0  # how far below the unigram loss a model gets without word order
+_CLEAR_GAIN = 0.03  # a Tiny model gets 0.02 while its generator still knows only word frequencies
 _CLOSE_TO_TEACHER, _HAS_FALLEN = 0.1, 0.9
 _OVERFITTED = 0.1
 
@@ -56,7 +57,7 @@ def _detection(run: History) -> Finding:
         advice = wait or f"Check optimizer.lr and the data. If they are sound, {train_longer(run).lower()}."
         return Finding("warning" if wait else "bad", f"{state} {generator_stands} {stands} {advice}")
     stands = f"{stands} {generator_stands}"
-    if gain >= HAS_LEARNT:
+    if gain >= _CLEAR_GAIN:
         return Finding("good", f"Learning to detect replaced tokens. {stands}")
     if gain >= NEAR_BASELINE:
         return Finding("warning", f"Barely detecting replaced tokens. {stands} {wait or get_further(run)}")
