@@ -29,7 +29,7 @@ from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.monitor.wandb_settings import check_wandb
 from bertforge.train.objectives.objective import Objective
 from bertforge.train.optim.schedule import Schedule
-from bertforge.train.settings import SecondPhaseSettings, TrainSettings
+from bertforge.train.settings import PretrainSettings, SecondPhaseSettings, TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +124,11 @@ class Plan:
     @property
     def is_sized(self) -> bool:
         return all(phase.steps != UNSIZED for phase in self.phases)
+
+    def has_short_rows(self, step: int) -> bool:
+        if not isinstance(self.settings, PretrainSettings) or self.settings.short_rows.first is None:
+            return False
+        return step - 1 < self.settings.short_rows.until * self.phases[0].steps
 
     def with_steps(self, steps: Sequence[int]) -> "Plan":
         """`steps` has an entry for each phase."""

@@ -187,7 +187,8 @@ class Trainer:
                 self.tracker.record_training(state.step, result.metrics | update | speed.report() | cost)
             self.tracker.count_step()
         state.health.note_update(state.step, result.grad_norm is None, self._engine.scales_loss, settings.health)
-        state.health.note_metrics(state.step, result.metrics, unigram_loss if masked_tokens else None, settings.health)
+        to_beat, rows_are_short = unigram_loss if masked_tokens else None, self.plan.has_short_rows(state.step)
+        state.health.note_metrics(state.step, result.metrics, to_beat, settings.health, rows_are_short)
 
     def _validate(self, phase: Phase, record: bool = True) -> Validation:
         with self._timed("validation"):

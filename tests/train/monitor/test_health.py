@@ -173,3 +173,11 @@ def test_other_objectives_that_blow_up_stop_and_are_reported(objective, cause, s
     rising_rate = ["optimizer=adamw", "optimizer.lr=300", "steps=1000", "warmup=1"]
     assert cause in error_of("pretrain", *job, *rising_rate)
     assert "Diverged" in bertforge("report", tmp_path).stderr
+
+
+@pytest.mark.slow
+def test_the_relation_loss_is_watched_once_the_rows_are_whole(small_job, small_model, tmp_path):
+    job = [*small_job, "objective=distill", f"teacher={small_model}", f"out={tmp_path}", "wandb.mode=disabled"]
+    bertforge("pretrain", *job, "short_rows.first=4", "short_rows.until=0.6")
+    state = json.loads((max(tmp_path.glob("checkpoints/step-*")) / "state.json").read_text())
+    assert state["health"]["relation_losses_seen"] == 2, "steps 5 and 6"

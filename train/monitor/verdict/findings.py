@@ -8,7 +8,7 @@ import numpy as np
 from bertforge.train.monitor.history import History, Points
 from bertforge.train.optim.schedule import Schedule
 
-_WIDEST_FOR_FAST = 256  # recipe=fast has been measured on tiny and mini
+_WIDEST_FOR_FAST = 384  # that recipe=fast has been measured at
 _RECENT_STEPS, _FEWEST_RECENT = 30, 3
 
 
