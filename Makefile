@@ -23,7 +23,8 @@ demo: $(READY)
 	@demo/run.sh
 
 # Whole files, so that their fixtures are made once, and in the order that tests/conftest.py gives them.
-PYTEST := .venv/bin/python -m pytest --dist=loadfile --no-loadscope-reorder
+# With one thread each, as the idle threads of NumPy would spin on the other workers' cores.
+PYTEST := OMP_NUM_THREADS=1 .venv/bin/python -m pytest --dist=loadfile --no-loadscope-reorder
 
 # Three workers keep two cores busy while a test waits for Slurm, a download or a time-out.
 test: $(READY)
