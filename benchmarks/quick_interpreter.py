@@ -25,12 +25,36 @@ def _swap_once_a_launch(interpreter: Any) -> None:
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = swap_once, launch_afresh
 
 
+def _describe_each_type_once(tl: Any) -> None:
+    """It checks and spells out the shape of every intermediate value anew, which takes longer than its arithmetic."""
+    new_type, new_tensor = tl.block_type.__init__, tl.tensor.__init__
+    types: dict[tuple, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+
+    def quick_type(self: Any, element: Any, shape: Any) -> None:
+        # By repr, so that a size of 16.0 is still refused after one of 16.
+        key = (element.name, *map(repr, shape))
+        if key not in types:
+            new_type(self, element, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key])
+
+    def quick_tensor(self: Any, handle: Any, kind: Any) -> None:
+        if kind.name not in tensors:
+            new_tensor(self, None, kind)
+            tensors[kind.name] = vars(self).copy()
+        vars(self).update(tensors[kind.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = quick_type, quick_tensor
+
+
 @cache
 def enable_quick_interpreter() -> None:
     enable_interpreter()
     from triton.runtime import interpreter
 
     _swap_once_a_launch(interpreter)
+    _describe_each_type_once(interpreter.tl)
     # It repeats all integer arithmetic in 64 bits to look for overflow, and outside its debug mode drops the answer.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
