@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -14,6 +16,17 @@ if not torch.cuda.is_available():
     enable_quick_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    if "PRETEND_CUDA_BUILD" not in os.environ:  # the workers inherit it
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["PRETEND_CUDA_BUILD"] = folder.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection, such as those of tuning, would walk all that the tests have imported
 
 
 def pytest_collection_modifyitems(items):

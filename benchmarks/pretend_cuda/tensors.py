@@ -2,17 +2,17 @@
 
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 CUDA = torch.device("cuda", 0)
 aten = torch.ops.aten
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 waits: list[str] = []  # each point at which the host would have waited for the device
@@ -66,6 +66,18 @@ def on_host(value: Any) -> Any:
     return host.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
 
 
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """An operation's arguments nest only one deep, and torch's general walk would take a fifth of a step's time."""
+    flat = (one for value in values for one in (value if isinstance(value, (list, tuple)) else [value]))
+    return [one for one in flat if isinstance(one, Tensor)]
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(change, one) for one in value])
+    return change(value)
+
+
 def _check_copy(host: Tensor | None, non_blocking: bool) -> None:
     if not (non_blocking and host is not None and hasattr(host.untyped_storage(), "is_page_locked")):
         note_wait("a copy that blocks, or whose host memory is not pinned")
@@ -92,6 +104,9 @@ def _compute(operation: Any, args: tuple, kwargs: dict) -> Any:
     """With stand-ins for what only CUDA has."""
     if operation is aten.addmm.dtype_out:
         return torch.addmm(args[0], args[1].float(), args[2].float(), out=kwargs["out"])
+    if operation in _PRODUCTS and all(factor.dtype == torch.bfloat16 for factor in args):
+        # As a GPU sums them. Most CPUs would take many times as long in bf16.
+        return operation(*(factor.float() for factor in args), **kwargs).bfloat16()
     result = operation(*args, **kwargs)
     # As a kernel that is only counted leaves its output unwritten.
     return result.zero_() if "empty" in operation.overloadpacket.__name__ else result
@@ -100,7 +115,7 @@ def _compute(operation: Any, args: tuple, kwargs: dict) -> Any:
 def run(operation: Any, args: tuple, kwargs: dict) -> Any:
     if operation is torch.ops.prim.device.default:
         return CUDA
-    tensors = [value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)]
+    tensors = _tensors_in([*args, *kwargs.values()])
     any_on_device = any(map(is_on_device, tensors))
     to_device = torch.device(kwargs["device"]).type == "cuda" if kwargs.get("device") else any_on_device
     is_collective = operation.namespace == "c10d" and operation.overloadpacket.__name__ != "barrier"
@@ -112,7 +127,9 @@ def run(operation: Any, args: tuple, kwargs: dict) -> Any:
         return operation(*args, **kwargs)
 
     _apply_device_rules(operation, args, kwargs, tensors, to_device)
-    host_args, host_kwargs = tree_map(on_host, (args, kwargs | ({"device": "cpu"} if kwargs.get("device") else {})))
+    host_args, host_kwargs = _mapped(on_host, args), {name: _mapped(on_host, kwargs[name]) for name in kwargs}
+    if kwargs.get("device"):
+        host_kwargs["device"] = "cpu"
     if operation.overloadpacket is aten._to_copy:
         host_kwargs["non_blocking"] = False
     result = _compute(operation, host_args, host_kwargs)
@@ -120,7 +137,7 @@ def run(operation: Any, args: tuple, kwargs: dict) -> Any:
         listener(operation, host_args, host_kwargs, result)
     if operation.overloadpacket in (aten.resize_, aten.set_):
         args[0].data = OnDevice(result)
-    hosts = [value for value in tree_leaves((host_args, host_kwargs)) if torch.is_tensor(value)]
+    hosts = _tensors_in([*host_args, *host_kwargs.values()])
     given = {id(host): tensor for host, tensor in zip(hosts, tensors, strict=True)}
 
     def placed(value: Any) -> Any:
@@ -128,7 +145,7 @@ def run(operation: Any, args: tuple, kwargs: dict) -> Any:
             return given[id(value)]
         return OnDevice(value) if to_device and torch.is_tensor(value) else value
 
-    return tree_map(placed, result)
+    return _mapped(placed, result)
 
 
 class DeviceMode(TorchDispatchMode):

@@ -4,7 +4,9 @@ import gc
 import importlib
 import logging
 
+import py3langid
 import torch
+from hydra.core.plugins import Plugins
 
 from benchmarks.quick_interpreter import enable_quick_interpreter
 from bertforge.cli.commands import COMMANDS, module_of
@@ -16,6 +18,10 @@ logging.getLogger().addHandler(logging.NullHandler())  # as the command does, be
 for module in ("bertforge.cli.dispatch", "torch._dynamo", "wandb", "sklearn.metrics", *map(module_of, COMMANDS)):
     importlib.import_module(module)
 import_deepspeed(torch.device("cpu"))
-importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # every engine does, and it brings Inductor
+# What every engine, every command and every corpus would load on first use.
+for module in ("auto_ep_config", "auto_ep_layer"):
+    importlib.import_module(f"deepspeed.module_inject.{module}")
+Plugins.instance()
+py3langid.classify("")
 gc.freeze()  # or each fork's collector would copy every page
 gc.enable()
