@@ -1,11 +1,12 @@
 """Compiles the launches of a real training step for a GPU that need not exist, and prints a JSON line on each.
 
-usage: python -m benchmarks.compiling CAPABILITY HIDDEN,HEADS,DTYPE ...
+usage: python -m benchmarks.compiling CAPABILITY[,CAPABILITY...] HIDDEN,HEADS,DTYPE ...
 
 The word `candidates` in place of sizes compiles what tuning would try on BERT-Large.
 """
 
 import dataclasses
+import itertools
 import json
 import re
 import subprocess
@@ -30,6 +31,7 @@ from bertforge.kernels.triton_set import TRITON
 from bertforge.model.pretraining import BertForPretraining
 
 META = torch.device("meta")
+_LAUNCH = JITFunction.run
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z]\w*)([^;]*);")
 
 
@@ -55,9 +57,8 @@ def _is_serialized(kernel: Any) -> bool:
         return "serialized" in subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
-def describe(name: str, kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    # Disassembling takes half a second, and only these kernels have limits on their instructions.
-    options = ["-res-usage", "-sass"] if name.startswith(("attention", "gelu")) else ["-res-usage"]
+def describe(kernel: Any, arguments: dict[str, Any], disassemble: bool) -> dict[str, Any]:
+    options = ["-res-usage", "-sass"] if disassemble else ["-res-usage"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -84,12 +85,15 @@ def describe(name: str, kernel: Any, arguments: dict[str, Any]) -> dict[str, Any
 def pretend_gpu(capability: int) -> dict[str, tuple[str, dict[str, Any], Any]]:
     """From now on a launch only compiles. The dictionary fills with each distinct kernel: (name, arguments, kernel)."""
     target = GPUTarget("cuda", capability, 32)
-    driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    # Triton keeps a device's target and kernels under its number, so each capability is a device of its own.
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: capability, get_current_stream=int
+    )
     triton.runtime.driver.set_active(driver)
-    compiled, launch = {}, JITFunction.run
+    compiled = {}
 
     def compile_only(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
-        kernel = launch(self, *args, warmup=True, **kwargs)
+        kernel = _LAUNCH(self, *args, warmup=True, **kwargs)
         operation = self.fn.__module__.split(".")[-2]
         compiled[kernel.hash] = operation + self.fn.__name__, kwargs, kernel
 
@@ -126,13 +130,15 @@ def _launch_the_candidates() -> None:
                     outputs[0].sum().backward()
 
 
-def main(capability: str, *variants: str) -> None:
-    compiled = pretend_gpu(int(capability))
-    for variant in variants:
+def main(capabilities: str, *variants: str) -> None:
+    for capability, variant in itertools.product(map(int, capabilities.split(",")), variants):
+        compiled = pretend_gpu(capability)
         _launch_the_candidates() if variant == "candidates" else _launch_a_step(variant, compiled)
         for name, arguments, kernel in compiled.values():
-            print(json.dumps({"variant": variant, "kernel": name, **describe(name, kernel, arguments)}))
-        compiled.clear()
+            # Disassembling takes half a second, and only these kernels have limits on their instructions.
+            disassemble = variant != "candidates" and name.startswith(("attention", "gelu"))
+            place = {"capability": kernel.metadata.target.arch, "variant": variant, "kernel": name}
+            print(json.dumps(place | describe(kernel, arguments, disassemble)))
 
 
 if __name__ == "__main__":

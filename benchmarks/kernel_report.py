@@ -92,23 +92,25 @@ def main() -> int:
     parser.add_argument("--oldest-triton", help="a folder that holds another Triton, to compile for the H100 with too")
     arguments = parser.parse_args()
     variants = LARGE + (OTHER_BERTS + UNUSUAL if arguments.all_sizes else [])
-    builds = [(capability, None) for capability in CARDS] + [(90, arguments.oldest_triton)] * bool(
-        arguments.oldest_triton
-    )
+    # A process takes seconds to start. The H100 has one to itself, as it also gets tuning's candidates.
+    builds = [([capability for capability in CARDS if capability != 90], None), ([90], None)]
+    builds += [([90], arguments.oldest_triton)] if arguments.oldest_triton else []
 
-    def compile_for(capability: int, triton_folder: str | None) -> list[Any]:
-        candidates = ["candidates"] if capability == 90 else []
-        return _run("compiling", capability, *variants, *candidates, triton_folder=triton_folder)
+    def compile_for(capabilities: list[int], triton_folder: str | None) -> list[Any]:
+        candidates = ["candidates"] if capabilities == [90] else []
+        return _run("compiling", ",".join(map(str, capabilities)), *variants, *candidates, triton_folder=triton_folder)
 
     problems: list[str] = []
     with ThreadPoolExecutor(usable_cores()) as pool:
         compiled = [pool.submit(compile_for, *build) for build in builds]
         counted, traffic = pool.submit(_run, "pretend_cuda", "benchmarks.engine_counts"), pool.submit(_run, "traffic")
-        for (capability, triton_folder), kernels in zip(builds, compiled, strict=True):
+        for (capabilities, triton_folder), build in zip(builds, compiled, strict=True):
             version = os.path.basename(triton_folder) if triton_folder else f"triton-{triton.__version__}"
-            print(f"\n{version}", end="")
-            _print_kernels(capability, kernels.result())
-            problems += (f"{version} {problem}" for problem in broken_limits(capability, kernels.result()))
+            for capability in capabilities:
+                kernels = [one for one in build.result() if one["capability"] == capability]
+                print(f"\n{version}", end="")
+                _print_kernels(capability, kernels)
+                problems += (f"{version} {problem}" for problem in broken_limits(capability, kernels))
 
     (engine_counts,), (step,) = counted.result(), traffic.result()
     _print_step(engine_counts)

@@ -6,25 +6,27 @@ import pytest
 
 from benchmarks import kernel_report
 from support.commands import REPOSITORY, execute
+from support.forking import Forked
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_kernels_compile_within_their_limits_for_four_generations_of_gpu():
     printed = execute([sys.executable, "-m", "benchmarks.kernel_report"], cwd=REPOSITORY).stdout
+    _, *tables = printed.split("\nsm_")
+    assert len(tables) == 4
     for kernel in ("attention_backward_keys", "layer_norm_backward", "gelu_backward", "cross_entropy_backward"):
-        assert printed.count(kernel) >= 4
+        assert all(kernel in table for table in tables)
     assert "all within limits" in printed
     # The counter does see waits and copies where there are some.
     peer = re.search(r"DeepSpeed's step .* ([\d.]+) bytes of accumulation; update: (\d+) read-backs", printed)
     assert float(peer[1]) >= 26 and int(peer[2]) > 1
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernels_compile_in_fp16_and_fp32_too(capability):
-    command = [sys.executable, "-m", "benchmarks.compiling", capability, "128,2,float16", "128,2,float32"]
+def test_the_kernels_compile_in_fp16_and_fp32_too():
+    command = [sys.executable, "-m", "benchmarks.compiling", "80,90", "128,2,float16", "128,2,float32"]
     kernels = list(map(json.loads, execute(command, cwd=REPOSITORY).stdout.splitlines()))
-    assert len({(one["variant"], one["kernel"]) for one in kernels}) == 2 * 12
+    assert len({(one["capability"], one["variant"], one["kernel"]) for one in kernels}) == 2 * 2 * 12
     assert all(one["shared"] <= 99 * 1024 for one in kernels)
     assert not any(one["mma"] for one in kernels if one["variant"].endswith("32")), "fp32 was rounded to TF32"
 
@@ -69,7 +71,7 @@ def test_the_report_fails_past_a_limit_of_the_step(optimizer, change, complaint)
 
 def test_the_cpu_benchmark_gives_the_ratio_of_the_two_rates_that_it_prints(two_lengths):
     command = [sys.executable, "-m", "benchmarks.cpu_speed", two_lengths / "96", "--only=tiny", "--batch-size=2"]
-    printed = execute([*command, "--rounds=1"], cwd=REPOSITORY).stdout.replace(",", "")
+    printed = execute([*command, "--rounds=1"], cwd=REPOSITORY, start=Forked).stdout.replace(",", "")
     found = re.fullmatch(r"model=tiny: (\d+) tokens/s transformers (\d+): ([\d.]+) times the median of \3\n", printed)
     ours, peer, ratio = map(float, found.groups())
     assert ours > 0 and peer > 0 and ratio == pytest.approx(ours / peer, abs=0.02)
