@@ -6,6 +6,7 @@ import shutil
 import sys
 import sysconfig
 import tomllib
+from contextlib import suppress
 
 import pytest
 import transformers
@@ -40,11 +41,15 @@ def test_every_dependency_has_an_upper_bound_that_its_pin_is_within():
 
 
 def link_files(distribution, site):
-    for file in distribution.files:
-        link = site / file
-        if ".." not in file.parts and not link.is_symlink():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file.locate())
+    """With the bytecode that Python has written since it was installed, or torch would be compiled anew."""
+    files = {file for file in distribution.files if not {"..", "__pycache__"} & set(file.parts)}
+    for folder in {file.parent for file in files}:
+        (site / folder).mkdir(parents=True, exist_ok=True)
+        if distribution.locate_file(folder / "__pycache__").is_dir():
+            files.add(folder / "__pycache__")
+    for file in files:
+        with suppress(FileExistsError):
+            (site / file).symlink_to(distribution.locate_file(file))
 
 
 def install_a_wheel_with_only_torch_pinned(python, source, folder):
@@ -85,12 +90,14 @@ def installed_by(install, source, folder):
 
 def test_an_installed_wheel_runs_the_main_job(source, corpus, tmp_path):
     command = installed_by(install_a_wheel_with_only_torch_pinned, source, tmp_path)
+    # Without the tests' aids, Triton's interpreter takes seconds for each further head and layer.
+    sizes = ["model=tiny", "model.layers=1", "model.hidden=32", "model.heads=1", "model.intermediate=64"]
     tuned = ["device=cpu", "kernels=triton", "tune=true", "optimizer=lamb"]
     logged = ["tensorboard=true", "wandb.log_model=true"]
     for arguments in (
         ["vocab", f"input={corpus}", "out=vocab", "size=500", "workers=1"],
         ["preprocess", f"input={corpus}", "out=shards", "tokenizer=vocab", "seq_len=32", "dupe_factor=2", "workers=2"],
-        ["pretrain", "data=shards", "out=run", "model=tiny", "steps=3", "batch_size=8", "nproc=2", *tuned, *logged],
+        ["pretrain", "data=shards", "out=run", *sizes, "steps=3", "batch_size=8", "nproc=2", *tuned, *logged],
         ["pretrain", "-m", "--config-name=run", "out=sweep", "tokens=1e5", "gpu=h100", "dry_run=true"],
         ["evaluate", "-m", "hydra/launcher=submitit_local", "task=mlm", "init=run", "data=shards", "out=scores"],
         ["slurm", "out=slurm"],

@@ -78,8 +78,10 @@ def test_the_topic_shards_can_be_learned_only_from_context(tmp_path):
     job = [
         f"data={tmp_path}/data",
         "model=tiny",
+        "model.hidden=64",
+        "model.intermediate=64",
         *sizes,
-        "optimizer.lr=3e-3",
+        "optimizer.lr=6e-3",
         "wandb.mode=disabled",
     ]
     ranks.on_ranks(1, ranks.with_and_without_context, job, tmp_path)

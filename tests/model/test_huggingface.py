@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
+from bertforge.kernels.sets import TORCH
 from bertforge.model import huggingface
 from bertforge.model.batch import Batch
 from bertforge.model.config import BertConfig
@@ -23,9 +24,8 @@ LARGE = BertConfig(30522, layers=24, hidden=1024, heads=16, intermediate=4096)
 
 def load(name):
     source = ModelSource(str(name), "init")
-    model = BertForPretraining(huggingface.read_config(source))
-    huggingface.set_weights(model, huggingface.read_weights(source, model.config))
-    return model.eval()
+    config = huggingface.read_config(source)
+    return huggingface.build_model(config, TORCH, huggingface.read_weights(source, config)).eval()
 
 
 @torch.no_grad()

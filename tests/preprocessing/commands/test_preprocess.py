@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import random
 import shutil
@@ -247,10 +248,11 @@ def test_a_job_goes_on_after_each_kill_and_ends_with_the_same_bytes(corpus, voca
     for stage, victim in (("tokenize", "worker"), ("gather", "job")):
         with subprocess.Popen([*BERTFORGE, *job, "workers=2"], env=environment(), stderr=subprocess.PIPE) as process:
             try:
-                own, listening = psutil.Process(process.pid), set()
+                own, listening, polls = psutil.Process(process.pid), set(), itertools.count()
                 while not any(path.stat().st_size for path in tmp_path.glob(f"scratch/*/{stage}/*.journal")):
                     assert process.poll() is None
-                    listening |= {one.laddr.ip for one in own.net_connections() if one.status == "LISTEN"}
+                    if next(polls) % 5 == 0:  # reading the sockets is slow, and a server lives for seconds
+                        listening |= {one.laddr.ip for one in own.net_connections("tcp") if one.status == "LISTEN"}
                     time.sleep(0.02)
                 assert listening and listening <= LOOPBACK
                 (own if victim == "job" else own.children()[0]).kill()

@@ -1,8 +1,10 @@
 """The shards of real Wikipedia text, read back with plain pyarrow and judged against plain `tokenizers`."""
 
 import html
+import itertools
 import json
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -28,11 +30,14 @@ def out(tmp_path_factory):
 def corpus_counts(out):
     """How often each id occurs in the articles' bodies."""
     tokenizer = tokenizers.Tokenizer.from_file(str(out / "128/tokenizer/tokenizer.json"))
-    counts = np.zeros(tokenizer.get_vocab_size(), int)
+    counts, words = np.zeros(tokenizer.get_vocab_size(), int), Counter()
     for path in shared_corpus("enwiki-extracted-2015").glob("*/*"):
-        bodies = re.findall(r"<doc .*?>\n.*?\n(.*?)</doc>", path.read_text(), re.DOTALL)
-        for encoding in tokenizer.encode_batch_fast(list(map(html.unescape, bodies)), add_special_tokens=False):
-            counts += np.bincount(encoding.ids, minlength=len(counts))
+        for body in re.findall(r"<doc .*?>\n.*?\n(.*?)</doc>", path.read_text(), re.DOTALL):
+            words.update(html.unescape(body).replace("\n", " ").split(" "))
+    # No token spans a space, so each distinct word is encoded once, together with all that occur as often.
+    for count, same in itertools.groupby(words.most_common(), key=lambda entry: entry[1]):
+        ids = tokenizer.encode(" ".join(word for word, _ in same), add_special_tokens=False).ids
+        np.add.at(counts, ids, count)
     return counts
 
 

@@ -25,8 +25,8 @@ def test_kills_end_in_the_bits_of_an_unbroken_run(kills, job, two_lengths, tmp_p
     job = [
         *job,
         f"data={two_lengths}",
-        "steps=40",
-        "phase2.steps=80",
+        f"steps={2 * kills}",
+        f"phase2.steps={20 + 3 * kills}",
         "phase2.batch_size=4",
         "optimizer=lamb",
         "zero=2",
