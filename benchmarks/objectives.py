@@ -26,6 +26,7 @@ class _Contender(NamedTuple):
 _CONTENDERS = {
     "fast": _Contender("fast", "recipe=fast", (1, 0.5)),
     "rtd": _Contender("rtd", "objective=rtd", (1, 0.5)),
+    "rtd-detached": _Contender("rtd, detached", "objective=rtd objective.sharing=detached", (0.5,)),
     "distill": _Contender("distill MiniLM-L6", "objective=distill", (1, 0.5), _MINILM),
     "paper": _Contender("paper", "recipe=paper", (1,)),
     "distill-tiny": _Contender("distill BERT-Tiny", "objective=distill", (0.5,), TINY),
