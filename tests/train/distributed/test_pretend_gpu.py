@@ -45,6 +45,8 @@ def one_rank(job, small_model, tmp_path_factory):
     plain = ["pretrain", *job, "tune=false", "kernels=torch"]
     jobs = dict.fromkeys(["unpinned copy", "peeking", "ids on the host"], plain)
     jobs["tuned"] = ["pretrain", *job, "model.dropout=0.1", "activation_checkpointing=true", "optimizer=lamb"]
+    jobs["rtd"] = [*plain, "objective=rtd", "objective.sharing=detached"]
+    jobs["distill"] = [*plain, "objective=distill", f"teacher={small_model}", "objective.mlm_weight=1"]
     jobs["finetune"] = [*task, "kernels=torch", "wandb.mode=disabled", "peak_tflops=1"]
     return folder, on_pretend_gpus(1, jobs, folder)[0]
 
@@ -57,6 +59,13 @@ def waits_only_for_the_update(steps):
 def test_a_step_and_its_save_wait_once_on_every_rank(name, two_ranks):
     for outcomes in two_ranks[1]:
         assert waits_only_for_the_update(outcomes[name]), outcomes[name]
+
+
+@pytest.mark.parametrize("name", ["rtd", "distill"])
+def test_a_second_model_adds_no_wait(name, one_rank):
+    folder, outcomes = one_rank
+    assert waits_only_for_the_update(outcomes[name]), outcomes[name]
+    assert all(row["grad_norm"] > 0 for row in read_metrics(folder / name))
 
 
 def test_every_stage_and_optimizer_follows_fp32_on_the_cpu(two_ranks, job, tmp_path):
