@@ -11,20 +11,20 @@ from bertforge.train.distributed.ranks import Ranks
 class Snapshot:
     """Its memory is used again by the next `take`, which must therefore wait until the last one is written."""
 
-    def __init__(self, engine: Engine, ranks: Ranks) -> None:
-        self._engine, self._ranks = engine, ranks
+    def __init__(self, engine: Engine, ranks: Ranks, kinds: tuple[str, ...] = (WEIGHTS, *MOMENTS)) -> None:
+        self._engine, self._ranks, self._kinds = engine, ranks, kinds
         on_gpu = ranks.device.type == "cuda"
         self._copied = torch.cuda.Event() if on_gpu else None
         # [ranks, elements] for each partition. Pinned, so that the copies are queued like any kernel.
         self._host = {
             kind: [torch.empty(ranks.size, len(flat), pin_memory=on_gpu) for flat in engine.partitions(kind)]
-            for kind in (WEIGHTS, *MOMENTS)
+            for kind in kinds
             if ranks.is_rank_zero
         }
 
     def take(self) -> None:
         """Every rank must call it. On a GPU it only queues the copies, ahead of the next update."""
-        for kind in (WEIGHTS, *MOMENTS):
+        for kind in self._kinds:
             for number, flat in enumerate(self._engine.partitions(kind)):
                 of_all_ranks = flat
                 if self._ranks.size > 1:

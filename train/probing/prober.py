@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from bertforge.files.errors import UserError
 from bertforge.model.generator_weights import exported_weights
+from bertforge.model.tensor_files import whole
 from bertforge.train import hardware
+from bertforge.train.checkpoint.snapshot import Snapshot
 from bertforge.train.distributed import signals
 from bertforge.train.distributed.engine import WEIGHTS, Engine
 from bertforge.train.distributed.ranks import Ranks, is_lost_rank
@@ -47,20 +48,13 @@ class Prober:
 
     def _gather_weights(self) -> dict[str, Tensor]:
         """In fp32, in rank 0's host memory. Not from the saver's snapshot, which its thread may still be writing."""
-        engine, ranks, gathered = self._engine, self._ranks, []
-        for flat in engine.partitions(WEIGHTS):
-            ranks.note_progress()
-            of_all_ranks = flat.new_empty(ranks.size * len(flat))
-            dist.all_gather_into_tensor(of_all_ranks, flat)
-            if ranks.is_rank_zero:
-                gathered.append(of_all_ranks.cpu().view(ranks.size, -1))
-        if not ranks.is_rank_zero:
+        self._ranks.note_progress()
+        snapshot = Snapshot(self._engine, self._ranks, (WEIGHTS,))
+        snapshot.take()
+        if not self._ranks.is_rank_zero:
             return {}
-        weights = dict(self._frozen)
-        for tensor, slices in zip(engine.tensors, engine.layout.by_tensor, strict=True):
-            parts = [gathered[part.partition][part.rank, part.in_flat] for part in slices]
-            weights[tensor.name] = torch.cat(parts).view(tensor.shape)
-        return exported_weights(engine.config, weights)
+        trained = {name: whole(parts) for name, parts in snapshot.tensors(WEIGHTS).items()}
+        return exported_weights(self._engine.config, {**self._frozen, **trained})
 
     def _on_a_copy(
         self, weights: dict[str, Tensor], work: Callable[[ModelCopy], Result], check_in: Callable[[], object]
