@@ -9,15 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from bertforge.preprocessing.settings import CorpusSettings, VocabSettings
-from bertforge.train.settings import FinetuneSettings, PretrainSettings, ProbeSettings, TrainSettings
+from bertforge.train.settings import OBJECTIVE_KEYS, FinetuneSettings, PretrainSettings, ProbeSettings, TrainSettings
 
 # The keys that have no effect, then why, then the remedy.
 Unused = tuple[list[str], str, str]
 _LEAVE_OUT, _ONE_OF_TWO = "Leave it out.", "Give one of the two."
-_OBJECTIVES_KEYS = {
-    "rtd": ("generator_hidden", "generator_layers", "sharing", "detection_weight", "temperature"),
-    "distill": ("teacher_layer", "relation_heads", "mlm_weight"),
-}
 
 
 def _in_training(settings: TrainSettings) -> Iterator[Unused]:
@@ -83,7 +79,7 @@ def _in_pretraining(settings: PretrainSettings, lengths: int) -> Iterator[Unused
 
 def _of_the_objective(settings: PretrainSettings) -> Iterator[Unused]:
     objective = settings.objective
-    for name, keys in _OBJECTIVES_KEYS.items():
+    for name, keys in OBJECTIVE_KEYS.items():
         if objective.name != name:
             yield [f"objective.{key}" for key in keys], f"the objective is {objective.name}", f"Set objective={name}."
     if objective.name == "rtd":

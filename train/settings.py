@@ -64,6 +64,13 @@ class ObjectiveSettings:
     mlm_weight: float = key(0.0, "distill: the masked-LM loss counts this much; 0 trains no such head", least=0)
 
 
+# The keys under `objective` that only one objective reads.
+OBJECTIVE_KEYS = {
+    "rtd": ("generator_hidden", "generator_layers", "sharing", "detection_weight", "temperature"),
+    "distill": ("teacher_layer", "relation_heads", "mlm_weight"),
+}
+
+
 @dataclass
 class ShortRowSettings:
     first: int | None = key(None, "cut the first steps' rows to this many tokens; null leaves them whole", least=2)

@@ -8,15 +8,12 @@ from typing import Any
 from bertforge.train.monitor.costs import gpu_hours_text
 from bertforge.train.monitor.history import History
 from bertforge.train.monitor.metrics import Row
+from bertforge.train.settings import OBJECTIVE_KEYS
 
 # These say where and how often a run is recorded or checked, and change neither its model nor its steps' speed.
 _NOISE = {"out", "wandb", "tensorboard", "log_every", "profile_steps", "checkpoint", "validation", "health"}
 _NOISE |= {"hang_seconds", "peak_tflops", "kernel_fallback", "dry_run", "gpu", "gpus", "labels"}
 _NOISE |= {"by_size"}  # it names the keys that a recipe set by the model's size, and those show for themselves
-_OWN_KEYS = {
-    "rtd": ("objective.generator_", "objective.sharing", "objective.detection_weight", "objective.temperature"),
-    "distill": ("teacher", "objective.teacher_layer", "objective.relation_heads", "objective.mlm_weight"),
-}
 _MOST_COLUMNS = 9
 
 
@@ -38,7 +35,9 @@ def _in_effect(run: History) -> Row:
         unused.append("optimizer.muon_scale")
     if not settings.get("short_rows.first"):
         unused += ["short_rows.hold", "short_rows.until"]
-    unused += [name for objective, own in _OWN_KEYS.items() if objective != run.objective for name in own]
+    unused += [f"objective.{key}" for name, keys in OBJECTIVE_KEYS.items() if name != run.objective for key in keys]
+    if run.objective != "distill":
+        unused.append("teacher")
     if run.objective == "rtd":
         unused.append("pair_loss_weight")
     if run.objective == "distill" and not settings.get("objective.mlm_weight"):
