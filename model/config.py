@@ -125,9 +125,3 @@ class BertConfig:
     def workload(self, dtype: torch.dtype) -> Workload:
         dropout = max(self.dropout, self.attention_dropout)
         return Workload(self.hidden, self.heads, self.intermediate, self.padded_vocab_size, dropout, dtype)
-
-    def workloads(self, dtype: torch.dtype) -> list[Workload]:
-        """Its own, and those of the models beside it."""
-        beside = [self.generator_config] if self.generator else []
-        beside += [self.teacher.config] if self.teacher else []
-        return [config.workload(dtype) for config in (self, *beside)]

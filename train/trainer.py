@@ -37,6 +37,7 @@ from bertforge.train.distributed import signals
 from bertforge.train.distributed.engine import WEIGHTS, Engine
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.distributed.watchdog import watchdog
+from bertforge.train.flops import networks
 from bertforge.train.monitor.health import Health
 from bertforge.train.monitor.speed import SpeedMeter
 from bertforge.train.monitor.tracking import Tracker
@@ -361,7 +362,7 @@ class Trainer:
         plan, ranks, settings = self.plan, self._ranks, self.plan.settings
         is_one_node = ranks.size == ranks.local_size
         may_fall_back = is_one_node if settings.kernel_fallback is None else settings.kernel_fallback
-        workloads = plan.config.workloads(dtype)
+        workloads = [config.workload(dtype) for config, _ in networks(plan.config)]
         kernels = select_for_all(settings.kernels, workloads, ranks.device, may_fall_back, ranks.first_problem)
         if ranks.device.type == "cpu":
             hardware.keep_freed_memory()
