@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 from bertforge.files.keys import REQUIRED, key
 from bertforge.files.tables.records import SEPARATORS
+from bertforge.preprocessing.dedup_settings import NearSettings
+from bertforge.preprocessing.filter_settings import FilterSettings
 
 FORMATS = (
     *("auto", "mediawiki", "wikiextractor", "wikitext", "wet", "jsonl", "json", "csv", "tsv", "parquet", "arrow"),
-    *("blocks", "lines", "book"),
+    *("blocks", "lines", "book", "warc", "html", "jats"),
 )
 MASKINGS = ("token", "whole_word", "span")
 TOKENIZER_KINDS = ("wordpiece", "bpe", "unigram", "bytelevel")
@@ -43,7 +45,7 @@ class CleanSettings:
 
 
 @dataclass
-class CorpusSettings:
+class CorpusSettings(FilterSettings):
     input: list[str] = key([], "the corpus: a file, folder, glob or [list,of,them]")
     out: str = key(REQUIRED, "the folder to write")
     sources: dict[str, SourceSettings] = key(
@@ -95,7 +97,15 @@ class PreprocessSettings(CorpusSettings):
     mask_rate: float = key(0.15, "share of the tokens to predict, not counting special ones", least=0.001, most=1)
     short_rows: float = key(0.1, "share of rows that aim at a random shorter length", least=0, most=1)
     language: str = key("auto", "a code such as en or zh, for splitting sentences and words; auto detects it")
-    dedup: bool = key(True, "drop documents whose tokens repeat an earlier document's")
+    dedup: bool | str = key(
+        True,
+        "drop documents whose tokens repeat an earlier document's; near also drops those that nearly do",
+        choices=(True, False, "near"),
+    )
+    near: NearSettings = field(default_factory=NearSettings)
+    exclude: list[str] = key([], "test sets (a file, folder, glob or [list]): documents that quote them are dropped")
+    exclude_ngram: int = key(13, "words in a row that count as a quotation", least=3, most=100)
+    sample_mb: float | None = key(None, "try the settings on this much text, from all over the corpus", least=0.01)
     validation_share: float = key(0.01, "share of the tokens held out, in whole documents", least=0, most=0.5)
     validation_tokens: int = key(2_000_000, "most tokens held out", least=0)
     check_disk: bool = key(True, "refuse to start if the disk seems too small")

@@ -21,6 +21,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_configure(config):
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # a client that lacks keys must not look for them there
     if "PRETEND_CUDA_BUILD" not in os.environ:  # the workers inherit it
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

@@ -13,17 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from bertforge.files import keys, outputs
+from bertforge.files import keys, outputs, stores
 from bertforge.files.checksums import checked_source
 from bertforge.files.errors import UserError
 from bertforge.files.locks import exclusive
 from bertforge.preprocessing.corpus import splits
 from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
 from bertforge.preprocessing.corpus.report import CorpusReport, check_usable
+from bertforge.preprocessing.corpus.sample import sample_of
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkPlanner
 from bertforge.preprocessing.execution import disk, journal, runners
 from bertforge.preprocessing.execution.scratch import Scratch, resumable_scratch
+from bertforge.preprocessing.filters.base import Filter
+from bertforge.preprocessing.filters.chain import chosen_filters
+from bertforge.preprocessing.filters.exclude import exclusion_filters
 from bertforge.preprocessing.readers.documents import CHAPTER
 from bertforge.preprocessing.settings import CorpusSettings, PreprocessSettings
 from bertforge.preprocessing.shards.format import (
@@ -36,6 +40,7 @@ from bertforge.preprocessing.shards.format import (
 )
 from bertforge.preprocessing.stages import scatter
 from bertforge.preprocessing.stages.gather import Bucket, gather
+from bertforge.preprocessing.stages.near_duplicates import find_near_duplicates
 from bertforge.preprocessing.stages.pipeline import Stages
 from bertforge.preprocessing.stages.tokenize import tokenize
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
@@ -49,10 +54,23 @@ _SAMPLED_BYTES = 1 << 24  # of text, in which repeated lines are counted
 _CHAPTER_A_TOKEN = 12  # characters: in English, a document then makes about three rows
 
 
+def _filters(settings: PreprocessSettings) -> list[Filter]:
+    return [*chosen_filters(settings), *exclusion_filters(settings)]
+
+
 def _content_settings(settings: PreprocessSettings, corpus: Corpus, seq_len: int) -> dict[str, Any]:
     """What decides the rows. How the files were read, and the tokenizer, show in their own fingerprints."""
-    left_out = {field.name for field in fields(CorpusSettings)} | {"tokenizer", "check_disk"}
+    left_out = {field.name for field in fields(CorpusSettings)} | {
+        "tokenizer",
+        "check_disk",
+        "exclude",
+        "exclude_ngram",
+    }
+    left_out |= {"near"} if settings.dedup != "near" else set()
+    left_out |= {"sample_mb"} if settings.sample_mb is None else set()
     content = {name: value for name, value in asdict(settings).items() if name not in left_out} | {"seq_len": seq_len}
+    if filters := _filters(settings):
+        content["filters"] = {one.name: one.settings for one in filters}
     return content | (
         {"weights": dict(zip(corpus.source_names, corpus.weights, strict=True))} if corpus.weights else {}
     )
@@ -60,8 +78,9 @@ def _content_settings(settings: PreprocessSettings, corpus: Corpus, seq_len: int
 
 def _identity(settings: PreprocessSettings, corpus: Corpus, tokenizer: Tokenizer) -> str:
     """Equal for two starts of a job only if the second can use the first's temporary files."""
-    files = [(file, file.path.stat().st_mtime_ns) for file in corpus.files]
-    described = [(str(one.path.resolve()), one.source, one.size, time, str(one.options)) for one, time in files]
+    described = [
+        (str(stores.canonical(one.path)), one.source, one.size, one.version, str(one.options)) for one in corpus.files
+    ]
     content = [_content_settings(settings, corpus, seq_len) for seq_len in settings.seq_len]
     parts = [described, content, tokenizer.fingerprint, metadata.version("bertforge"), journal.FORMAT_VERSION]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -75,7 +94,9 @@ def _finished_sets(out: Path, settings: PreprocessSettings, corpus: Corpus, toke
     """What this same job has already written to `out`. Anything else there is an error."""
     finished = [ShardSet(folder) for folder in finished_folders(out)]
     interrupted = (out / outputs.PARTIAL).exists()
-    if not finished and not (interrupted and set(outputs.visible_entries(out)) <= {*SPLITS, "tokenizer", REPORT}):
+    if not finished and not (
+        interrupted and set(outputs.visible_entries(out)) <= {*SPLITS, "tokenizer", "dropped", REPORT}
+    ):
         outputs.require_empty(out)
     for found in finished:
         if found.seq_len not in settings.seq_len or found.folder != _folder_of(out, found.seq_len, settings):
@@ -95,14 +116,19 @@ def _folder_of(out: Path, seq_len: int, settings: PreprocessSettings) -> Path:
 def _read(
     corpus: Corpus, settings: PreprocessSettings, tokenizer: Tokenizer, stages: Stages, scratch: Scratch
 ) -> CorpusReport:
-    work = partial(tokenize, tokenizer=tokenizer, sampled=_SAMPLED_BYTES / corpus.text_size())
+    work = partial(
+        tokenize, tokenizer=tokenizer, sampled=_SAMPLED_BYTES / corpus.text_size(), filters=_filters(settings)
+    )
     parts = stages.run_waves("tokenize", work, WorkPlanner(corpus, scratch.workers, scratch.work).waves, corpus.size)
     blocks = [block for part in parts for block in part.blocks]
     for fault in [fault for part in parts for fault in part.read_counts.faults][:10]:
         log.warning("skipped: %s", fault)
     if not any(len(block.lengths) for block in blocks):
         raise corpus.no_text_error()
-    table = splits.assign_documents(blocks, corpus, settings)
+    clusters = None
+    if settings.dedup == "near":
+        clusters = find_near_duplicates(blocks, tokenizer, settings, scratch.work, scratch.workers, stages.run)
+    table = splits.assign_documents(blocks, corpus, settings, clusters)
     check_usable(table, corpus, settings)
     return CorpusReport(corpus, settings, tokenizer, parts, table, splits.source_repeats(table, corpus))
 
@@ -161,6 +187,9 @@ def _build(corpus: Corpus, settings: PreprocessSettings, tokenizer: Tokenizer, o
             log.info("\n".join(lines))
             for warning in warnings:
                 log.warning(warning)
+            for name, text in read.dropped_samples().items():
+                stores.make_folder(out / "dropped")
+                stores.write_bytes(out / "dropped" / name, text.encode())
             disk.check_disk(read.table.tokens(splits.TRAIN), settings, tokenizer, scratch)
             written = _write_shards(read, stages, scratch)
 
@@ -196,6 +225,8 @@ def run(settings: PreprocessSettings) -> None:
     outputs.visible_entries(out)
     runners.check_runner(settings)
     check_reading_keys(corpus := find_corpus(settings))
+    if settings.sample_mb:
+        corpus = sample_of(corpus, settings.sample_mb)
     tokenizer = load_tokenizer(checked_source(settings.tokenizer, "tokenizer"))
     keeps_spaces = isinstance(tokenizer, WholeTextTokenizer)
     settings = replace(settings, pairs=settings.pairs or ("none" if keeps_spaces else "nsp"))

@@ -19,6 +19,7 @@ from bertforge.preprocessing.corpus.report import report_reading
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkPlanner
 from bertforge.preprocessing.execution import runners
+from bertforge.preprocessing.filters.chain import chosen_filters
 from bertforge.preprocessing.settings import VocabSettings
 from bertforge.preprocessing.stages import word_counts
 from bertforge.preprocessing.stages.pipeline import Stages
@@ -71,7 +72,7 @@ def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> _Sample:
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".vocab-", dir=parent.absolute()) as folder:
         planner = WorkPlanner(corpus, runners.worker_count(settings), Path(folder))
-        work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares)
+        work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares, filters=chosen_filters(settings))
         with runners.open_runner(settings, Path(folder)) as runner:
             counted = Stages(runner, Path(folder)).run_waves("count", work, planner.waves, corpus.size)
         paths, sources, read_counts, characters = zip(*counted, strict=True)

@@ -3,16 +3,17 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
+from bertforge.files.stores import Location
 from bertforge.files.tables.delimited import ABOVE_HEADER
 from bertforge.files.tables.records import listed, visible_length
 from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
 from bertforge.preprocessing.corpus.work_items import WorkItem
+from bertforge.preprocessing.filters.base import Filter
 from bertforge.preprocessing.readers.cleaning import CHANGES
 from bertforge.preprocessing.readers.documents import Document
 from bertforge.preprocessing.readers.fields import unclear_field
@@ -86,7 +87,7 @@ class ReadCounts:
         total.dropped["empty files"] += sum(not file.size for file in corpus.files)
         return total
 
-    def read(self, item: WorkItem) -> Iterator[tuple[CorpusFile, list[Document]]]:
+    def read(self, item: WorkItem, filters: Sequence[Filter] = ()) -> Iterator[tuple[CorpusFile, list[Document]]]:
         """The documents of each section that has some."""
         for file, section in item.sections():
             documents = parse_section(section, file.options)
@@ -127,7 +128,7 @@ def _check_guessed_field(file: CorpusFile, counts: FileCounts) -> None:
 class TokenBlock:
     """One record batch of tokenized documents on disk, with what the job must know of each document."""
 
-    path: Path
+    path: Location
     batch: int
     file_indexes: np.ndarray
     lengths: np.ndarray

@@ -150,6 +150,10 @@ class CorpusReport:
             warnings.append(f"its weight leaves {1 - passes:.0%} of it out of the shards. Raise dupe_factor to use it")
         return [f"{name}: {warning}" for warning in warnings]
 
+    def dropped_samples(self) -> dict[str, str]:
+        """The files of `out/dropped`, by name."""
+        return {}
+
     def _length_warnings(self) -> list[str]:
         """A row never spans two documents, so only long documents teach a model long contexts."""
         seq_len, lengths = max(self.settings.seq_len), self.table.lengths[self.table.splits == TRAIN]

@@ -38,6 +38,8 @@ class CorpusFile:
     size: int
     text_size: int  # once unpacked, estimated
     options: ReadOptions
+    version: str = ""  # changes when the file does: its time, or a store's ETag
+    most_text: int | None = None  # in a sample, the characters after which the file's other sections are left
 
 
 @dataclass(frozen=True)
@@ -144,9 +146,9 @@ def find_corpus(settings: CorpusSettings, input_key: str = "input") -> Corpus:
         for path in paths:
             if owners.setdefault(path.resolve(), name) != name:
                 raise UserError(f"{path} is in the sources {owners[path.resolve()]} and {name}. Leave it in one.")
-            size = path.stat().st_size
+            size, version = path.stat().st_size, str(path.stat().st_mtime_ns)
             path = path if settings.runner == "local" else path.absolute()  # other workers start elsewhere
-            files.append(CorpusFile(path, len(files), number, size, _text_size(path, size), options))
+            files.append(CorpusFile(path, len(files), number, size, _text_size(path, size), options, version))
         passed_over += companions
         described.append(f"{setting}={','.join(source.input)}")
     given = [source.weight for source in sources.values() if source.weight]

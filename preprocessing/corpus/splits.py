@@ -11,7 +11,7 @@ from bertforge.preprocessing.corpus.sources import Corpus
 from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.settings import PreprocessSettings
 
-TRAIN, VALIDATION, DUPLICATE = 0, 1, 2
+TRAIN, VALIDATION, DUPLICATE, NEAR_DUPLICATE = 0, 1, 2, 3
 MOST_REPEATS = 1000
 _FILE_SHIFT = 40
 
@@ -25,6 +25,7 @@ class DocumentTable:
     sources: np.ndarray
     splits: np.ndarray
     fingerprint: str
+    originals: np.ndarray  # the document that a dropped one repeats, as an index into this table; else its own index
 
     def chosen(self, split: int, source: int | None = None) -> np.ndarray:
         return (self.splits == split) & (source is None or self.sources == source)
@@ -57,7 +58,10 @@ def _hold_out(table: DocumentTable, hashes: np.ndarray, corpus: Corpus, settings
     return held_out if needed <= len(held_out) <= table.count(TRAIN) - needed else held_out[:0]
 
 
-def assign_documents(blocks: list[TokenBlock], corpus: Corpus, settings: PreprocessSettings) -> DocumentTable:
+def assign_documents(
+    blocks: list[TokenBlock], corpus: Corpus, settings: PreprocessSettings, clusters: np.ndarray | None = None
+) -> DocumentTable:
+    """With `dedup=near`, `clusters` has the first document of each one's cluster."""
     files = np.concatenate([block.file_indexes for block in blocks]).astype(np.int64)
     lengths = np.concatenate([block.lengths for block in blocks])
     hashes = np.concatenate([block.hashes for block in blocks])
@@ -66,11 +70,13 @@ def assign_documents(blocks: list[TokenBlock], corpus: Corpus, settings: Preproc
     sources = np.array([file.source for file in corpus.files], np.uint16)[files]
 
     splits = np.full(len(ids), TRAIN, np.int8)
+    originals = np.arange(len(ids))
     if settings.dedup:
-        splits[:] = DUPLICATE
-        splits[np.unique(hashes, return_index=True)[1]] = TRAIN
+        _, firsts, which = np.unique(hashes, return_index=True, return_inverse=True)
+        splits[:], originals = DUPLICATE, firsts[which]
+        splits[firsts] = TRAIN
     fingerprint = hashlib.sha256(ids.tobytes() + hashes.tobytes() + sources.tobytes()).hexdigest()[:16]
-    table = DocumentTable(ids, lengths, sources, splits, fingerprint)
+    table = DocumentTable(ids, lengths, sources, splits, fingerprint, originals)
     splits[_hold_out(table, hashes, corpus, settings)] = VALIDATION
     return table
 

@@ -62,7 +62,11 @@ class WorkItem:
 
 
 def _sections(file: CorpusFile, scratch: Path) -> Iterator[Section]:
-    return cut_file(file.path, dataclasses.replace(file.options, scratch=scratch))
+    size = 0
+    for section in cut_file(file.path, dataclasses.replace(file.options, scratch=scratch)):
+        yield section
+        if file.most_text is not None and (size := size + section.size) >= file.most_text:
+            return
 
 
 class WorkPlanner:

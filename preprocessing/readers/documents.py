@@ -13,15 +13,25 @@ CHAPTER = 16_000  # characters; the usual size of a book's documents
 class SpacedDocument(list[str]):
     """A document that also knows the white space before each paragraph: line breaks, blank lines and indentation."""
 
-    __slots__ = ("gaps",)
+    __slots__ = ("gaps", "id", "url")
 
     def __init__(self) -> None:
         self.gaps: list[str] = []
+        self.id = self.url = ""
 
 
 def gaps_of(document: Document) -> list[str]:
     """What stands before each paragraph. The first has nothing."""
     return document.gaps if isinstance(document, SpacedDocument) else ["", *"\n" * (len(document) - 1)]
+
+
+def id_of(document: Document) -> str:
+    """The id that its record gives it, or else its place in the file."""
+    return document.id if isinstance(document, SpacedDocument) else ""
+
+
+def url_of(document: Document) -> str:
+    return document.url if isinstance(document, SpacedDocument) else ""
 
 
 def text_of(document: Document) -> str:

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from bertforge.files import stores
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
-from bertforge.files.outputs import new_file, write_text
-from bertforge.files.processes import process_name
+from bertforge.files.stores import Location
 from bertforge.files.text import read_json
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
@@ -64,7 +64,7 @@ class ShardEntry:
     batches: list[list[int]]  # rows, byte offset, byte length, CRC-32
 
 
-def write_shard(path: Path, row_schema: pa.Schema, batch_columns: Iterable[dict[str, Any]]) -> ShardEntry:
+def write_shard(path: Location, row_schema: pa.Schema, batch_columns: Iterable[dict[str, Any]]) -> ShardEntry:
     sink = pa.BufferOutputStream()
     extents, tokens = [], 0
     with pa.ipc.new_file(sink, row_schema) as writer:
@@ -75,15 +75,14 @@ def write_shard(path: Path, row_schema: pa.Schema, batch_columns: Iterable[dict[
             extents.append((len(batch), sink.tell() - size, size))
             tokens += len(batch["input_ids"].values)
     content = sink.getvalue()
-    with new_file(path, process_name()) as temporary:
-        temporary.write_bytes(content)
+    stores.write_bytes(path, memoryview(content))
     batches = [[count, offset, size, zlib.crc32(content.slice(offset, size))] for count, offset, size in extents]
     name, rows = f"{path.parent.name}/{path.name}", sum(batch[0] for batch in batches)
     return ShardEntry(name, rows, tokens, len(content), hashlib.sha256(content).hexdigest(), batches)
 
 
 def write_manifest(
-    folder: Path,
+    folder: Location,
     settings: dict[str, Any],
     tokenizer: Tokenizer,
     corpus: dict[str, Any],
@@ -105,7 +104,7 @@ def write_manifest(
         }
     # A line per section: indenting would give each of a large corpus's checksums several lines.
     sections = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in manifest.items())
-    write_text(folder / MANIFEST, f"{{\n{sections}\n}}\n")
+    stores.write_bytes(folder / MANIFEST, f"{{\n{sections}\n}}\n".encode())
 
 
 def _damaged(path: Path, cause: str) -> UserError:

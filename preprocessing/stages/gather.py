@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from bertforge.files import stores
+from bertforge.files.stores import Location
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.rows import masks
 from bertforge.preprocessing.rows.pairs import Segments, join, label_pairs
@@ -22,14 +23,13 @@ class Bucket:
     of: Pass
     number: int
     extents: np.ndarray  # [chunk files, 2]: where its record batch starts and stops in each
-    shard: Path
+    shard: Location
 
 
-def _read_chunks(bucket: Bucket, files: list[Path], schema: pa.Schema) -> pa.Table:
+def _read_chunks(bucket: Bucket, files: list[Location], schema: pa.Schema) -> pa.Table:
     batches = []
     for path, (start, stop) in zip(files, bucket.extents.tolist(), strict=True):
-        with pa.OSFile(str(path)) as file:
-            batches.append(pa.ipc.read_record_batch(pa.py_buffer(file.read_at(stop - start, start)), schema))
+        batches.append(pa.ipc.read_record_batch(pa.py_buffer(stores.read_range(path, start, stop)), schema))
     return pa.Table.from_batches(batches)
 
 
@@ -63,6 +63,6 @@ def _rows(chunks: pa.Table, bucket: Bucket, settings: PreprocessSettings, tokeni
         }
 
 
-def gather(bucket: Bucket, files: list[Path], settings: PreprocessSettings, tokenizer: Tokenizer) -> ShardEntry:
+def gather(bucket: Bucket, files: list[Location], settings: PreprocessSettings, tokenizer: Tokenizer) -> ShardEntry:
     chunks = _read_chunks(bucket, files, chunk_schema(marked_dtype(tokenizer)))
     return write_shard(bucket.shard, schema(tokenizer), _rows(chunks, bucket, settings, tokenizer))

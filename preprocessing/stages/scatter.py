@@ -7,25 +7,25 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from bertforge.files.outputs import new_file
-from bertforge.files.processes import process_name
+from bertforge.files import stores
+from bertforge.files.stores import Location
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus.counts import TokenBlock
 from bertforge.preprocessing.corpus.splits import TRAIN, VALIDATION, DocumentTable
+from bertforge.preprocessing.corpus.token_files import read_block
 from bertforge.preprocessing.hashing import hash64, uniform
 from bertforge.preprocessing.rows.chunks import Chunks, Documents, cut_chunks
 from bertforge.preprocessing.settings import PreprocessSettings
-from bertforge.preprocessing.stages.tokenize import read_block
 from bertforge.preprocessing.tokenizer.template import Template
 
 BUCKET_TOKENS = 1 << 24
 _MOST_ITEM_TOKENS, _FEWEST_ITEM_TOKENS = 1 << 24, 1 << 18
-_TABLE = "documents.npy"
+_TABLE = "documents"
+_ENTRY = np.dtype([("id", np.uint64), ("length", np.int64), ("source", np.uint16), ("split", np.int8)])
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class DocumentRange:
     """Documents that follow each other, and the blocks that hold them."""
 
     documents: slice
-    blocks: list[tuple[Path, int]]
+    blocks: list[tuple[Location, int]]
     tokens_before: int  # in the first block
 
 
@@ -64,10 +64,11 @@ def plan_passes(table: DocumentTable, settings: PreprocessSettings, template: Te
 
 
 def plan_ranges(
-    blocks: list[TokenBlock], table: DocumentTable, repeats: np.ndarray, workers: int, scratch: Path
+    blocks: list[TokenBlock], table: DocumentTable, repeats: np.ndarray, workers: int, scratch: Location
 ) -> Iterator[tuple[int, DocumentRange]]:
     """(bytes, stretch) for stretches of about equal work. Leaves the table in `scratch` for the workers."""
-    np.save(scratch / _TABLE, np.rec.fromarrays([table.ids, table.lengths, table.sources, table.splits]))
+    entries = np.rec.fromarrays([table.ids, table.lengths, table.sources, table.splits], _ENTRY)
+    stores.write_bytes(scratch / _TABLE, entries.tobytes())
     work = ragged.offsets_of(table.lengths * np.ceil(repeats)[table.sources].astype(np.int64))
     count = workers * math.ceil(work[-1] / _MOST_ITEM_TOKENS / workers)
     count = min(count, math.ceil(work[-1] / _FEWEST_ITEM_TOKENS))
@@ -101,11 +102,12 @@ def _pass_chunks(text: Documents, repeats: np.ndarray, one: Pass, settings: Prep
 
 
 def scatter(
-    work_range: DocumentRange, passes: list[Pass], repeats: np.ndarray, settings: PreprocessSettings, scratch: Path
-) -> tuple[Path, np.ndarray]:
+    work_range: DocumentRange, passes: list[Pass], repeats: np.ndarray, settings: PreprocessSettings, scratch: Location
+) -> tuple[Location, np.ndarray]:
     """Writes one record batch per bucket, end to end. Returns the file, and the offsets at which they lie in it."""
-    table = np.load(scratch / _TABLE, mmap_mode="r")[work_range.documents]
-    ids, lengths, sources, splits = (np.array(table[name]) for name in table.dtype.names)
+    extent = work_range.documents.start * _ENTRY.itemsize, work_range.documents.stop * _ENTRY.itemsize
+    table = np.frombuffer(stores.read_range(scratch / _TABLE, *map(int, extent)), _ENTRY)
+    ids, lengths, sources, splits = (np.array(table[name]) for name in _ENTRY.names or ())
     tokens, sentence_lengths = map(np.concatenate, zip(*itertools.starmap(read_block, work_range.blocks), strict=True))
     bounds, sentence_bounds = ragged.offsets_of(lengths) + work_range.tokens_before, ragged.offsets_of(sentence_lengths)
     is_word_bound = np.append(tokens & 1 == 0, True)
@@ -113,7 +115,7 @@ def scatter(
     everything = Documents(ids, bounds[:-1], bounds[1:], sentence_bounds, np.flatnonzero(is_word_bound))
 
     path, schema, offsets = scratch / f"chunks-{work_range.documents.start}", chunk_schema(tokens.dtype), [0]
-    with new_file(path, process_name()) as temporary, temporary.open("wb") as file:
+    with stores.writing(path) as file:
         for one in passes:
             own = np.flatnonzero(splits == one.split)
             own_repeats = repeats[sources[own]] if one.split == TRAIN else np.ones(len(own))
@@ -125,5 +127,5 @@ def scatter(
             columns = [lists, chunks.a_lengths[order], sources[documents], ids[documents], chunks.keys[order]]
             batch = pa.record_batch(columns, schema=schema)
             for start, stop in itertools.pairwise(np.searchsorted(bucket_of[order], np.arange(one.buckets + 1))):
-                offsets.append(offsets[-1] + file.write(batch[start:stop].serialize()))
+                offsets.append(offsets[-1] + file.write(memoryview(batch[start:stop].serialize())))
     return path, np.array(offsets)

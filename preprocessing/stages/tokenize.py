@@ -1,34 +1,30 @@
 """The first stage of `preprocess`: documents to sentences to ids, in blocks that bound a worker's memory."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from bertforge.files.outputs import new_file
-from bertforge.files.processes import process_name
+from bertforge.files import stores
+from bertforge.files.stores import Location
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus import languages
 from bertforge.preprocessing.corpus.counts import TokenBlock, Tokenized
+from bertforge.preprocessing.corpus.token_files import names_path
 from bertforge.preprocessing.corpus.word_starts import word_starts
 from bertforge.preprocessing.corpus.work_items import WorkItem
-from bertforge.preprocessing.readers.documents import Document
+from bertforge.preprocessing.filters.base import Filter
+from bertforge.preprocessing.readers.documents import Document, id_of, url_of
 from bertforge.preprocessing.tokenizer.bert_style import BertStyleTokenizer
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
 
 BLOCK_BYTES = 1 << 24
+_NAMES = pa.schema({"id": pa.string(), "url": pa.string()})
 _LINE_CHARACTERS = 120  # that tell one repeated line from another
-
-
-def read_block(path: Path, batch: int) -> tuple[np.ndarray, np.ndarray]:
-    """(all marked tokens, every sentence's length)"""
-    with pa.OSFile(str(path)) as file:
-        return ragged.from_arrow(pa.ipc.open_file(file).get_batch(batch)["sentences"])
 
 
 @dataclass
@@ -42,10 +38,10 @@ class _Text:
     sentence_counts: list[int]
 
 
-def _blocks(item: WorkItem, result: Tokenized, keeps_spaces: bool) -> Iterator[list[_Text]]:
+def _blocks(item: WorkItem, filters: Sequence[Filter], result: Tokenized, keeps_spaces: bool) -> Iterator[list[_Text]]:
     block: list[_Text] = []
     size, split_sentences = 0, languages.split_spaced_sentences if keeps_spaces else languages.split_sentences
-    for file, documents in result.read_counts.read(item):
+    for file, documents in result.read_counts.read(item, filters):
         language = languages.detect_language(documents) if file.options.language == "auto" else file.options.language
         split = [split_sentences(document, language) for document in documents]
         sentences = pa.array([sentence for document in split for sentence in document], pa.large_string())
@@ -104,8 +100,8 @@ def _by_document(
 
 
 def _tokenize_block(
-    block: list[_Text], tokenizer: Tokenizer, result: Tokenized, path: Path, sampled: float
-) -> pa.Array:
+    block: list[_Text], tokenizer: Tokenizer, result: Tokenized, path: Location, sampled: float
+) -> tuple[pa.Array, pa.RecordBatch]:
     sentences = pa.concat_arrays([text.sentences for text in block])
     first_sentences = ragged.offsets_of(np.concatenate([text.sentence_counts for text in block]))
     if isinstance(tokenizer, BertStyleTokenizer):
@@ -131,18 +127,24 @@ def _tokenize_block(
         result.sampled_lines.update({paragraph[:_LINE_CHARACTERS] for paragraph in documents[index]})
         result.sampled_documents += 1
     marked = ids.astype(marked_dtype(tokenizer)) << 1 | continues
-    return ragged.to_arrow(marked, sentence_lengths[sentence_lengths > 0])
+    names = [[name(documents[index]) for index in filled] for name in (id_of, url_of)]
+    return ragged.to_arrow(marked, sentence_lengths[sentence_lengths > 0]), pa.record_batch(names, schema=_NAMES)
 
 
-def tokenize(item: WorkItem, tokenizer: Tokenizer, sampled: float) -> Tokenized:
+def tokenize(item: WorkItem, tokenizer: Tokenizer, sampled: float, filters: Sequence[Filter] = ()) -> Tokenized:
     """`sampled` is the share of the documents whose lines are counted."""
     result = Tokenized(item.files[0].source, np.zeros(len(tokenizer), np.int64))
     path = item.scratch / f"tokens-{item.name}.arrow"
     schema = pa.schema({"sentences": pa.list_(pa.from_numpy_dtype(marked_dtype(tokenizer)))})
-    with new_file(path, process_name()) as temporary, pa.ipc.new_file(str(temporary), schema) as writer:
-        for block in _blocks(item, result, isinstance(tokenizer, WholeTextTokenizer)):
-            writer.write_batch(
-                pa.record_batch([_tokenize_block(block, tokenizer, result, path, sampled)], schema=schema)
-            )
+    with (
+        stores.writing(path) as file,
+        stores.writing(names_path(path)) as names_file,
+        pa.ipc.new_file(file, schema) as writer,
+        pa.ipc.new_file(names_file, _NAMES) as names_writer,
+    ):
+        for block in _blocks(item, filters, result, isinstance(tokenizer, WholeTextTokenizer)):
+            sentences, names = _tokenize_block(block, tokenizer, result, path, sampled)
+            writer.write_batch(pa.record_batch([sentences], schema=schema))
+            names_writer.write_batch(names)
             block.clear()
     return result

@@ -5,16 +5,16 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bertforge.files.outputs import new_file
-from bertforge.files.processes import process_name
+from bertforge.files import stores
+from bertforge.files.stores import Location
 from bertforge.preprocessing.corpus.counts import ReadCounts
 from bertforge.preprocessing.corpus.work_items import WorkItem
+from bertforge.preprocessing.filters.base import Filter
 from bertforge.preprocessing.readers.documents import text_of
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.unspaced import LONGEST_WORD, SCRIPTS
@@ -56,11 +56,11 @@ def _measure(words: pa.Array, counts: np.ndarray) -> tuple[np.ndarray, Character
 
 
 def count_words(
-    item: WorkItem, tokenizer: Tokenizer, shares: Sequence[float]
-) -> tuple[Path, int, ReadCounts, Characters]:
+    item: WorkItem, tokenizer: Tokenizer, shares: Sequence[float], filters: Sequence[Filter] = ()
+) -> tuple[Location, int, ReadCounts, Characters]:
     """Writes the counts in `shares[source]` of the documents, with a word always in the same record batch."""
     read_counts, counts, held, size = ReadCounts(), Counter[str](), [], 0
-    for file, documents in read_counts.read(item):
+    for file, documents in read_counts.read(item, filters):
         for document in documents:
             # By content, so that workers do not matter.
             if zlib.crc32(text := "\n".join(document).encode()) < shares[file.source] * 2**32:
@@ -75,19 +75,19 @@ def count_words(
     batch = pa.record_batch({"word": words, "count": np.fromiter(counts.values(), np.int64)})
     is_overlong, characters = _measure(words, batch["count"].to_numpy())
     partition_of = np.array([zlib.crc32(word.encode()) % _PARTITIONS for word in counts], np.int64)
-    with new_file(path, process_name()) as temporary, pa.ipc.new_file(str(temporary), batch.schema) as writer:
+    with stores.writing(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
         for partition in range(_PARTITIONS):
             writer.write_batch(batch.filter((partition_of == partition) & ~is_overlong))
     return path, item.files[0].source, read_counts, characters
 
 
-def commonest_words(files: Sequence[tuple[Path, float]]) -> dict[str, int]:
+def commonest_words(files: Sequence[tuple[Location, float]]) -> dict[str, int]:
     """From (file of counts, their weight), a partition at a time. The commonest comes first."""
     kept: list[pa.Table] = []
     for partition in range(_PARTITIONS):
         tables = []
         for path, weight in files:
-            with pa.OSFile(str(path)) as file:
+            with stores.open_to_read(path) as file:
                 batch = pa.ipc.open_file(file).get_batch(partition)
             # In whole thousandths, so that the order of the sum does not matter.
             tables.append(pa.table({"word": batch["word"], "count": pc.multiply(batch["count"], round(1000 * weight))}))

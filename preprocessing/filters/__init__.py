@@ -1,0 +1,1 @@
+"""Dropping documents before they are tokenized."""

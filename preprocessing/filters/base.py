@@ -1,0 +1,32 @@
+"""What a filter is."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from bertforge.preprocessing.readers.documents import Document
+
+
+@dataclass(frozen=True)
+class Dropped:
+    reason: str  # the rule, in a few words that are the same for every document that breaks it
+    detail: str = ""  # about this document, for the sample: the figure that was measured, say
+
+
+class Filter(Protocol):
+    """It is pickled to the workers. Its verdict on a document does not depend on the others in the batch."""
+
+    @property
+    def name(self) -> str:
+        """Its step in the report's funnel."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides its verdicts, as JSON values for the manifest."""
+
+    def __call__(self, documents: Sequence[Document], language: str, notes: Counter[str]) -> list[Document | Dropped]:
+        """Each document as it is kept, or why it is not.
+
+        `language` is the source's key, which may be auto. `notes` counts what else the report should say.
+        """
