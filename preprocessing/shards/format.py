@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+import tempfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -107,7 +108,7 @@ def write_manifest(
     stores.write_bytes(folder / MANIFEST, f"{{\n{sections}\n}}\n".encode())
 
 
-def _damaged(path: Path, cause: str) -> UserError:
+def _damaged(path: Location, cause: str) -> UserError:
     return UserError(f"{path}: {cause}. Copy it again, or run `bertforge preprocess` into a new folder.")
 
 
@@ -117,7 +118,7 @@ class Split:
     Rows are read a whole record batch at a time: through a memory map, a cluster file system would fetch them by pages.
     """
 
-    def __init__(self, folder: Path, entries: list[ShardEntry], row_schema: pa.Schema) -> None:
+    def __init__(self, folder: Location, entries: list[ShardEntry], row_schema: pa.Schema) -> None:
         self.entries, self._folder, self._schema = entries, folder, row_schema
         self._batches = [
             (path, batch[1:]) for entry in entries for path in [folder / entry.file] for batch in entry.batches
@@ -145,8 +146,7 @@ class Split:
 
     def _read_batch(self, index: int) -> pa.RecordBatch:
         path, (offset, size, checksum) = self._batches[index]
-        with pa.OSFile(str(path)) as file:
-            content = file.read_at(size, offset)
+        content = stores.read_range(path, offset, offset + size)
         if zlib.crc32(content) != checksum:
             raise _damaged(path, _BAD_CHECKSUM)
         return pa.ipc.read_record_batch(pa.py_buffer(content), self._schema)
@@ -181,10 +181,19 @@ class Split:
         return pa.Table.from_batches(map(self._batch, needed), self._schema).take(places)
 
 
+def _read_tokenizer(folder: Location) -> Tokenizer:
+    if isinstance(folder, Path):
+        return load_tokenizer(ModelSource(str(folder.absolute()), "tokenizer"))
+    with tempfile.TemporaryDirectory() as copy:
+        for name in stores.names_in(folder):
+            Path(copy, name).write_bytes(stores.read_bytes(folder / name))
+        return load_tokenizer(ModelSource(copy, "tokenizer"))
+
+
 class ShardSet:
     """A finished output of `preprocess` at one length."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         path = folder / MANIFEST
         self.manifest = read_json(path)
@@ -200,7 +209,7 @@ class ShardSet:
             entries = [[ShardEntry(**entry) for entry in self.manifest[split]["shards"]] for split in SPLITS]
         except (KeyError, TypeError) as error:
             raise _damaged(path, f"the manifest is incomplete ({error})") from None
-        self.tokenizer = load_tokenizer(ModelSource(str((folder / "tokenizer").absolute()), "tokenizer"))
+        self.tokenizer = _read_tokenizer(folder / "tokenizer")
         if self.tokenizer.fingerprint != fingerprint:
             raise _damaged(folder / "tokenizer", "this is not the tokenizer that the shards were made with")
         self.train, self.validation = (Split(folder, split, schema(self.tokenizer)) for split in entries)
@@ -212,17 +221,19 @@ class ShardSet:
         return hashlib.sha256("".join(checksums).encode()).hexdigest()[:16]
 
 
-def finished_folders(folder: Path) -> list[Path]:
+def finished_folders(folder: Location) -> list[Location]:
     """The folder itself if it has a manifest, else its subfolders that do, by rising length."""
-    if (folder / MANIFEST).is_file():
+    if stores.exists(folder / MANIFEST):
         return [folder]
-    found = [path.parent for path in folder.glob(f"*/{MANIFEST}") if path.parent.name.isdecimal()]
-    return sorted(found, key=lambda path: int(path.name))
+    names = [] if isinstance(folder, Path) and not folder.is_dir() else stores.names_in(folder)
+    lengths = sorted(filter(str.isdecimal, names), key=int)
+    return [folder / name for name in lengths if stores.exists(folder / name / MANIFEST)]
 
 
 def open_shard_sets(data: str) -> list[ShardSet]:
-    folder = Path(data).expanduser()
+    folder = stores.locate(data, "data")
     if not (folders := finished_folders(folder)):
-        cause = f"has no {MANIFEST}, so it holds no finished shards" if folder.exists() else "does not exist"
+        is_there = folder.exists() if isinstance(folder, Path) else stores.names_in(folder)
+        cause = f"has no {MANIFEST}, so it holds no finished shards" if is_there else "does not exist"
         raise UserError(f"data={data} {cause}. Make it with: bertforge preprocess input=... tokenizer=... out={data}")
     return [ShardSet(path) for path in folders]
