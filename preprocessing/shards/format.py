@@ -181,11 +181,17 @@ class Split:
         return pa.Table.from_batches(map(self._batch, needed), self._schema).take(places)
 
 
+def _names_in(folder: Location) -> list[str]:
+    with suppress(NotADirectoryError):
+        return stores.names_in(folder)
+    return []
+
+
 def _read_tokenizer(folder: Location) -> Tokenizer:
     if isinstance(folder, Path):
         return load_tokenizer(ModelSource(str(folder.absolute()), "tokenizer"))
     with tempfile.TemporaryDirectory() as copy:
-        for name in stores.names_in(folder):
+        for name in _names_in(folder):
             Path(copy, name).write_bytes(stores.read_bytes(folder / name))
         return load_tokenizer(ModelSource(copy, "tokenizer"))
 
@@ -225,15 +231,14 @@ def finished_folders(folder: Location) -> list[Location]:
     """The folder itself if it has a manifest, else its subfolders that do, by rising length."""
     if stores.exists(folder / MANIFEST):
         return [folder]
-    names = [] if isinstance(folder, Path) and not folder.is_dir() else stores.names_in(folder)
-    lengths = sorted(filter(str.isdecimal, names), key=int)
+    lengths = sorted(filter(str.isdecimal, _names_in(folder)), key=int)
     return [folder / name for name in lengths if stores.exists(folder / name / MANIFEST)]
 
 
 def open_shard_sets(data: str) -> list[ShardSet]:
     folder = stores.locate(data, "data")
     if not (folders := finished_folders(folder)):
-        is_there = folder.exists() if isinstance(folder, Path) else stores.names_in(folder)
+        is_there = folder.exists() if isinstance(folder, Path) else _names_in(folder)
         cause = f"has no {MANIFEST}, so it holds no finished shards" if is_there else "does not exist"
         raise UserError(f"data={data} {cause}. Make it with: bertforge preprocess input=... tokenizer=... out={data}")
     return [ShardSet(path) for path in folders]
