@@ -1,18 +1,22 @@
 """What was read and what was left out, counted by each work item and summed by the job."""
 
+import itertools
 import math
-import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bertforge.files.names import names_within
 from bertforge.files.stores import Location
 from bertforge.files.tables.delimited import ABOVE_HEADER
 from bertforge.files.tables.records import listed, visible_length
+from bertforge.preprocessing.corpus.rejects import RejectSampler, StoredRejects
 from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
 from bertforge.preprocessing.corpus.work_items import WorkItem
+from bertforge.preprocessing.filters.applying import FilterCounts, apply_filters, characters_in
 from bertforge.preprocessing.filters.base import Filter
 from bertforge.preprocessing.readers.cleaning import CHANGES
 from bertforge.preprocessing.readers.documents import Document
@@ -21,6 +25,8 @@ from bertforge.preprocessing.readers.formats import parse_section
 from bertforge.preprocessing.readers.sections import BROKEN_FILES, BROKEN_RECORDS, Layout, Section
 
 _FAULTS_SHOWN, _FILES_SHOWN = 10, 5
+# What a reader leaves out is counted in many units. A reason with one of these words counts would-be documents.
+_OF_DOCUMENTS = re.compile(r"\b(documents|records|pages|articles|redirects|rows)\b")
 
 
 @dataclass
@@ -38,7 +44,7 @@ class FileCounts:
     @classmethod
     def of(cls, section: Section, documents: list[Document]) -> "FileCounts":
         read = visible_length(section.text) + sum(map(visible_length, section.texts))
-        kept = sum(visible_length("".join(document)) for document in documents)
+        kept = sum(map(characters_in, documents))
         layout = replace(section.layout, details=None)
         return cls(layout, read, kept, section.unread, bool(section.dropped[BROKEN_FILES]), section.doubt)
 
@@ -60,11 +66,40 @@ class FileCounts:
 
 
 @dataclass
+class SourceCounts:
+    """A source's way from its files to the end of the filters."""
+
+    characters: int = 0  # in its files
+    unusable: Counter[str] = field(default_factory=Counter)  # records that gave no document, by reason
+    documents: int = 0  # that the readers gave
+    document_characters: int = 0
+    filtered: FilterCounts = field(default_factory=FilterCounts)
+
+    def add(self, other: "SourceCounts") -> None:
+        self.characters += other.characters
+        self.unusable.update(other.unusable)
+        self.documents += other.documents
+        self.document_characters += other.document_characters
+        self.filtered.add(other.filtered)
+
+
+def file_names(corpus: Corpus) -> list[str]:
+    """Each file's name within its source, so that a report is the same wherever the sources lie."""
+    names = []
+    for source, files in itertools.groupby(corpus.files, key=lambda file: file.source):
+        prefix = f"{corpus.source_names[source]}/" if len(corpus.source_names) > 1 else ""
+        names += [prefix + name for name in names_within([file.path for file in files])]
+    return names
+
+
+@dataclass
 class ReadCounts:
     files: dict[int, FileCounts] = field(default_factory=dict)
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     changed: Counter[str] = field(default_factory=Counter)  # by the key under `clean`
     faults: list[str] = field(default_factory=list)
+    sources: dict[int, SourceCounts] = field(default_factory=dict)
+    rejects: list[StoredRejects] = field(default_factory=list)
 
     def _add(self, other: "ReadCounts") -> None:
         for index, counts in other.files.items():
@@ -72,29 +107,43 @@ class ReadCounts:
         self.dropped += other.dropped
         self.changed += other.changed
         self.faults = (self.faults + other.faults)[:_FAULTS_SHOWN]
+        for source, own in other.sources.items():
+            self.sources.setdefault(source, SourceCounts()).add(own)
+        self.rejects += other.rejects
 
     @classmethod
     def sum(cls, parts: Iterable["ReadCounts"], corpus: Corpus) -> "ReadCounts":
         """Of the whole corpus. Stops the job if a guess has proved wrong."""
-        total = cls()
+        total = cls(sources={source: SourceCounts() for source in range(len(corpus.source_names))})
         for part in parts:
             total._add(part)
-        # Names within the corpus, so that the report is the same wherever that lies.
-        folder = os.path.commonpath([os.path.abspath(file.path.parent) for file in corpus.files])
+        names = file_names(corpus)
         for index, counts in total.files.items():
             _check_guessed_field(corpus.files[index], counts)
-            counts.name = os.path.relpath(corpus.files[index].path, folder)
+            counts.name = names[index]
         total.dropped["empty files"] += sum(not file.size for file in corpus.files)
         return total
 
     def read(self, item: WorkItem, filters: Sequence[Filter] = ()) -> Iterator[tuple[CorpusFile, list[Document]]]:
-        """The documents of each section that has some."""
+        """The documents that the filters keep, of each section that has some."""
+        sampler = RejectSampler()
         for file, section in item.sections():
             documents = parse_section(section, file.options)
-            counts = {file.index: FileCounts.of(section, documents)}
-            self._add(ReadCounts(counts, section.dropped, section.changed, section.faults))
-            if documents:
-                yield file, documents
+            counts = FileCounts.of(section, documents)
+            kept, filtered = documents, FilterCounts(len(documents), counts.kept)
+            if filters:
+                kept, rejected, filtered = apply_filters(documents, filters, file.options.language)
+                sampler.add(file.index, rejected, filtered)
+            unusable = Counter(
+                {reason: n for reason, n in section.dropped.items() if n and _OF_DOCUMENTS.search(reason)}
+            )
+            source = SourceCounts(counts.read + counts.unread.total(), unusable, len(documents), counts.kept, filtered)
+            faults = section.faults
+            self._add(ReadCounts({file.index: counts}, section.dropped, section.changed, faults, {file.source: source}))
+            if kept:
+                yield file, kept
+        if filters:
+            self.rejects += sampler.store(item.scratch / f"dropped-{item.name}.jsonl")
 
     def file_lines(self) -> list[str]:
         return [str(self.files[index]) for index in sorted(self.files)]

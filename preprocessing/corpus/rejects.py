@@ -1,0 +1,103 @@
+"""A sample of the documents that the filters drop: for each reason, those whose text has the lowest hashes.
+
+A work item leaves its sample in scratch and returns only the hashes. The job then fetches the few that it needs.
+"""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bertforge.files import stores
+from bertforge.files.stores import Location
+from bertforge.preprocessing.filters.applying import FilterCounts, Rejected
+from bertforge.preprocessing.readers.documents import id_of, text_of, url_of
+
+DOCUMENTS_SHOWN, CHARACTERS_SHOWN = 20, 2000  # for each reason; of each text
+READING_THREADS = 8
+Rule = tuple[str, str]  # (step, reason)
+
+
+class Example(NamedTuple):
+    file: int  # its index in the corpus
+    id: str
+    url: str
+    reason: str
+    detail: str
+    text: str
+    characters: int  # before the text was cut
+
+
+@dataclass
+class StoredRejects:
+    path: Location  # an example a line, in the corpus's order
+    entries: dict[Rule, np.ndarray]  # [examples, 2]: the hash and the line
+
+
+def _lowest(hashes: Iterable[int]) -> list[int]:
+    return sorted(hashes)[:DOCUMENTS_SHOWN]
+
+
+class RejectSampler:
+    def __init__(self) -> None:
+        self._counts, self._seen = FilterCounts(), 0
+        self._held: dict[Rule, dict[int, tuple[int, Example]]] = {}  # by hash: (its place among the dropped, itself)
+
+    def add(self, file: int, rejected: Sequence[Rejected], counts: FilterCounts) -> None:
+        self._counts.add(counts)
+        for document, step, reason, detail in rejected:
+            text, self._seen = text_of(document), self._seen + 1
+            cut = slice(CHARACTERS_SHOWN)
+            example = Example(file, id_of(document), url_of(document)[cut], reason, detail[cut], text[cut], len(text))
+            checksum = zlib.crc32("\n".join(document).encode(errors="replace"))
+            self._held.setdefault((step, reason), {}).setdefault(checksum, (self._seen, example))
+        merged: dict[Rule, dict[int, tuple[int, Example]]] = defaultdict(dict)
+        for (step, reason), held in self._held.items():
+            own = merged[step, self._counts.steps[step].counted_as(reason)]
+            own.update({checksum: min(entry, own.get(checksum, entry)) for checksum, entry in held.items()})
+        self._held = {rule: {checksum: own[checksum] for checksum in _lowest(own)} for rule, own in merged.items()}
+
+    def store(self, path: Location) -> list[StoredRejects]:
+        """Nothing, if no document was dropped."""
+        if not self._held:
+            return []
+        examples = sorted(entry for held in self._held.values() for entry in held.values())
+        lines = {place: line for line, (place, _) in enumerate(examples)}
+        stores.write_bytes(path, "\n".join(json.dumps(example) for _, example in examples).encode())
+        entries = {
+            rule: np.array([(checksum, lines[place]) for checksum, (place, _) in held.items()], np.uint32)
+            for rule, held in self._held.items()
+        }
+        return [StoredRejects(path, entries)]
+
+
+def fetch_rejects(parts: Sequence[StoredRejects], counts: FilterCounts) -> dict[Rule, list[Example]]:
+    """The whole corpus's sample. `parts` are in its order, and of equal texts the first is shown."""
+    arrays: dict[Rule, list[tuple[int, np.ndarray]]] = defaultdict(list)
+    for number, part in enumerate(parts):
+        for (step, reason), entries in part.entries.items():
+            arrays[step, counts.steps[step].counted_as(reason)].append((number, entries))
+    chosen: dict[Rule, list[tuple[int, int]]] = {}  # (part, line)
+    for rule, own in arrays.items():
+        numbers = np.repeat([number for number, _ in own], [len(entries) for _, entries in own])
+        hashes, lines = np.concatenate([entries for _, entries in own]).T
+        order = np.lexsort((lines, numbers, hashes))
+        firsts = order[np.unique(hashes[order], return_index=True)[1][:DOCUMENTS_SHOWN]]
+        chosen[rule] = sorted(zip(numbers[firsts].tolist(), lines[firsts].tolist(), strict=True))
+
+    wanted: dict[int, list[int]] = defaultdict(list)
+    for number, line in (place for places in chosen.values() for place in places):
+        wanted[number].append(line)
+
+    def fetch(number: int) -> dict[int, Example]:
+        stored = stores.read_bytes(parts[number].path).split(b"\n")
+        return {line: Example(*json.loads(stored[line])) for line in wanted[number]}
+
+    with ThreadPoolExecutor(READING_THREADS) as pool:
+        fetched = dict(zip(wanted, pool.map(fetch, wanted), strict=True))
+    return {rule: [fetched[number][line] for number, line in places] for rule, places in chosen.items()}
