@@ -4,11 +4,12 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from bertforge.files.archives import Unpacked, first_bytes
+from bertforge.files import stores
+from bertforge.files.archives import Readable, Unpacked, first_bytes
 from bertforge.files.errors import UserError
+from bertforge.files.stores import Location
 
 UNDECODED = re.compile("[\udc80-\udcff]")  # how a byte that the encoding does not allow is read
 BOM = "\ufeff"  # joined files have one at each seam
@@ -49,7 +50,7 @@ def _guess_encoding(sample: bytes) -> str:
 
 
 class TextFile:
-    def __init__(self, path: Path, encoding: str = "auto") -> None:
+    def __init__(self, path: Readable, encoding: str = "auto") -> None:
         sample = first_bytes(path, _SAMPLE_BYTES)
         self.path, self.is_cut, self._is_guessed = path, len(sample) == _SAMPLE_BYTES, encoding == "auto"
         if self.is_cut:  # between two characters, whatever the encoding
@@ -119,14 +120,14 @@ class TextFile:
         return UserError(f"{self.path}, line {line}: {message}")
 
 
-def read_lines(path: Path) -> list[str]:
+def read_lines(path: Readable) -> list[str]:
     """The lines of a small file, without their ends."""
     return [line for _, line in TextFile(path).lines()]
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(stores.read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid JSON ({error}). Restore the file from its source.") from None
     if not isinstance(value, dict):

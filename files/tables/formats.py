@@ -1,7 +1,6 @@
 """Opening a table in whichever format it has."""
 
-from pathlib import Path
-
+from bertforge.files.archives import Readable
 from bertforge.files.tables import delimited
 from bertforge.files.tables.columnar import detect_columnar, read_columnar
 from bertforge.files.tables.json_records import detect_json, read_json_document, read_json_lines
@@ -9,11 +8,11 @@ from bertforge.files.tables.records import Table, TableOptions
 from bertforge.files.text import TextFile
 
 
-def is_named_as_table(path: Path) -> bool:
+def is_named_as_table(path: Readable) -> bool:
     return bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
 
 
-def is_table(path: Path, encoding: str = "auto") -> bool:
+def is_table(path: Readable, encoding: str = "auto") -> bool:
     """As opposed to plain text, which a CSV file can be told from only by its name."""
     return bool(is_named_as_table(path) or detect_columnar(path) or detect_json(TextFile(path, encoding)))
 
@@ -32,10 +31,10 @@ def text_table(file: TextFile, name: str | None, options: TableOptions) -> Table
     return table
 
 
-def open_table(path: Path, options: TableOptions) -> Table:
+def open_table(path: Readable, options: TableOptions) -> Table:
     if name := detect_columnar(path):
         table = Table(path, name)
-        table.records = read_columnar(table)
+        table.records = read_columnar(table, path)
         return table
     file = TextFile(path, options.encoding)
     return text_table(file, detect_json(file), options)

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from bertforge.files.archives import Readable
 from bertforge.files.errors import UserError
 from bertforge.files.text import TextFile
 
@@ -56,11 +56,12 @@ class Record(NamedTuple):
 class Table:
     """Its reader fills in what it finds, and counts what is no record, as `records` is gone through."""
 
-    path: Path
+    path: Readable | str
     format: str
     file: TextFile | None = None  # None for a binary format
     records: Iterator[Record] = field(default_factory=lambda: iter(()))
     position: int = 0  # about how far into the stored file it has come, in bytes
+    rows: int = 0  # of a Parquet file; of an Arrow file, an estimate
     left_out: Counter[str] = field(default_factory=Counter)  # by reason
     unread: Counter[str] = field(default_factory=Counter)  # characters of prose outside the records, by where
     separator: str = ""
@@ -118,7 +119,7 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(json.dumps(name[:60], ensure_ascii=False) for name in list(names)[:12]) or "none"
 
 
-def table_name(path: Path, part: str | None) -> str:
+def table_name(path: Readable | str, part: str | None) -> str:
     return f"{path}, list {listed([part])}" if part else str(path)
 
 

@@ -1,6 +1,7 @@
 """The document type, and the limits that keep a document and a paragraph small."""
 
 import operator
+import zlib
 from collections.abc import Iterable, Iterator
 
 Document = list[str]  # paragraphs; no sentence spans two
@@ -8,6 +9,7 @@ Document = list[str]  # paragraphs; no sentence spans two
 LONGEST_DOCUMENT = 250_000  # characters; above the longest encyclopedia articles
 LONGEST_PARAGRAPH = 50_000
 CHAPTER = 16_000  # characters; the usual size of a book's documents
+LONGEST_ID, LONGEST_URL = 200, 2000  # characters
 
 
 class SpacedDocument(list[str]):
@@ -15,9 +17,9 @@ class SpacedDocument(list[str]):
 
     __slots__ = ("gaps", "id", "url")
 
-    def __init__(self) -> None:
+    def __init__(self, id: str = "", url: str = "") -> None:
         self.gaps: list[str] = []
-        self.id = self.url = ""
+        self.id, self.url = id, url
 
 
 def gaps_of(document: Document) -> list[str]:
@@ -38,12 +40,22 @@ def text_of(document: Document) -> str:
     return "".join(map(operator.add, gaps_of(document), document))
 
 
-def cut_documents(lines: Iterable[str], longest: int = LONGEST_DOCUMENT) -> Iterator[Document]:
-    """One text as documents: a new one starts at the first paragraph after `longest` characters.
+def _bounded(name: str, longest: int) -> str:
+    """Valid UTF-8. Long names that differ stay different."""
+    name = name if name.isascii() else name.encode("utf-8", "backslashreplace").decode()
+    return name if len(name) <= longest else f"{name[: longest - 9]}~{zlib.crc32(name.encode()):08x}"
+
+
+def cut_documents(
+    lines: Iterable[str], longest: int = LONGEST_DOCUMENT, id: str = "", url: str = ""
+) -> Iterator[Document]:
+    """One text as documents: a new one starts at the first paragraph after `longest` characters, as `id#2` and so on.
 
     A text with nothing in it gives one empty document, so that it can be counted.
     """
-    document, size, is_first, gap = SpacedDocument(), 0, True, ""
+    id = id if len(id) <= LONGEST_ID and id.isascii() else _bounded(id, LONGEST_ID)
+    url = url and _bounded(url, LONGEST_URL)
+    document, size, number, gap = SpacedDocument(id, url), 0, 1, ""
     for line in lines:
         if paragraph := line.strip():
             indent, _, trailing = line.partition(paragraph) if paragraph != line else ("", "", "")
@@ -54,9 +66,10 @@ def cut_documents(lines: Iterable[str], longest: int = LONGEST_DOCUMENT) -> Iter
                 size, gap = size + len(part), ""
                 if size >= longest:
                     yield document
-                    document, size, is_first = SpacedDocument(), 0, False
+                    number += 1
+                    document, size = SpacedDocument(f"{id}#{number}", url), 0
         gap += (trailing if paragraph else line) + "\n"
-    if document or is_first:
+    if document or number == 1:
         yield document
 
 

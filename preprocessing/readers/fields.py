@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from bertforge.files.errors import UnclearError, UserError
 from bertforge.files.tables.records import TEXT_NAMES, find_name, listed, plain_name, prose_sizes
 
 
-def unclear_field(path: Path, sizes: Counter[str]) -> UnclearError:
+def unclear_field(path: object, sizes: Counter[str]) -> UnclearError:
     largest = [name for name, _ in sizes.most_common(4)]
     shares = ", ".join(f"{listed([name])} {sizes[name] / sizes.total():.0%}" for name in largest)
     several = f", or join several as in text_field={'+'.join(largest[:2])[:120]}" if len(largest) > 1 else ""
@@ -19,7 +18,7 @@ def unclear_field(path: Path, sizes: Counter[str]) -> UnclearError:
     )
 
 
-def choose_field(sample: Sequence[dict[str, Any]], path: Path) -> str:
+def choose_field(sample: Sequence[dict[str, Any]], path: object) -> str:
     """The field with most of the prose, unless a smaller one with prose is called text."""
     sizes, found = Counter[str](), prose_sizes(sample)
     spellings: dict[str, str] = {}

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
+from bertforge.files.archives import OpenFile, opened
 from bertforge.files.errors import UnclearError, UserError
+from bertforge.files.stores import Location
 from bertforge.files.tables import delimited
 from bertforge.files.tables.columnar import detect_columnar
 from bertforge.files.tables.formats import is_named_as_table
@@ -93,25 +94,35 @@ def detect_format(file: TextFile, options: ReadOptions) -> str:
     return "wikitext" if wikitext.is_wikitext(sample) else plain_text.detect_layout(sample)
 
 
-def cut_file(path: Path, options: ReadOptions) -> Iterator[Section]:
-    """Bad input is noted in a section and not raised, so that it is reported in the corpus's order."""
-    layout = Layout(path, "unreadable")
+def _cut(stored: OpenFile, options: ReadOptions) -> Iterator[Section]:
+    layout = Layout(str(stored), "unreadable")
     try:
-        name = options.format if options.format != "auto" else detect_columnar(path)
-        file = None if name and not FORMATS[name].cut else TextFile(path, options.encoding)
+        name = options.format if options.format != "auto" else detect_columnar(stored)
+        file = None if name and not FORMATS[name].cut else TextFile(stored, options.encoding)
         cut = file and FORMATS[name or detect_format(file, options)].cut
         doubt = file.doubt() if file else None
-        for section in cut(file, options) if file and cut else tables.cut_columnar(path, str(name), options):
+        for section in cut(file, options) if file and cut else tables.cut_columnar(stored, str(name), options):
             layout, is_fatal = section.layout, bool(section.faults) and not options.skip_bad
             section.doubt = doubt
             yield section
             if is_fatal:
                 return
     except UserError as error:
-        section = Section(layout, position=path.stat().st_size)
+        section = Section(layout, position=stored.size)
         section.fault(error, BROKEN_FILES)
         section.question = error if isinstance(error, UnclearError) else None
         yield section
+
+
+def cut_file(path: Location, options: ReadOptions) -> Iterator[Section]:
+    """Bad input is noted in a section and not raised, so that it is reported in the corpus's order."""
+    with opened(path, options.scratch) as stored:
+        for section in _cut(stored, options):
+            if stored.fault:  # the store has failed, whatever the reader has made of that
+                break
+            yield section
+        if stored.fault:
+            raise stored.fault
 
 
 def _mend_letters(section: Section, document: Document) -> Document:

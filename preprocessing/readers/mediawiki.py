@@ -7,6 +7,7 @@ import html
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 from bertforge.files.errors import UserError
@@ -16,6 +17,7 @@ from bertforge.preprocessing.readers.sections import SAMPLE_CHARACTERS, Layout, 
 
 ROOT = re.compile(r"<(\w+:)?mediawiki[\s>]")
 _NAMESPACE = re.compile(r"""<(?:\w+:)?namespace\s[^>]*?key=["'](-?\d+)["'][^>/]*>([^<]+)<""")
+_BASE = re.compile(r"<(?:\w+:)?base>(https?://[^<]*?/wiki/)")
 _UNSHOWN_KEYS = ("-2", "6", "14")  # media, files and categories: a link to one is not part of the sentence
 
 
@@ -23,6 +25,7 @@ _UNSHOWN_KEYS = ("-2", "6", "14")  # media, files and categories: a link to one 
 class _Site:
     prefix: str  # of the XML tags
     namespaces: dict[str, str]  # lower-case names by key
+    articles: str  # what stands before a title in its URL, if known
 
 
 def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
@@ -31,9 +34,12 @@ def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
         raise UserError(f"{file.path}: this is no MediaWiki dump. Leave format out, or name another.")
     if (at := sample.find("<!ENTITY", 0, root.start())) >= 0:
         raise file.error(sample.count("\n", 0, at) + 1, "XML entities are not expanded. Use the dump as published.")
-    site = _Site(root[1] or "", {key: html.unescape(name).strip().lower() for key, name in _NAMESPACE.findall(sample)})
+    namespaces = {key: html.unescape(name).strip().lower() for key, name in _NAMESPACE.findall(sample)}
+    site = _Site(root[1] or "", namespaces, base[1] if (base := _BASE.search(sample)) else "")
     # The cut comes before a page, so that the dump's closing tag lies in the last section.
-    return cut_text(file, Layout(file.path, "mediawiki", file.encoding, details=site), rf"(?=<{site.prefix}page[\s>])")
+    return cut_text(
+        file, Layout(str(file.path), "mediawiki", file.encoding, details=site), rf"(?=<{site.prefix}page[\s>])"
+    )
 
 
 def _why_dropped(page: ElementTree.Element, text: str, site: _Site) -> str | None:
@@ -62,7 +68,10 @@ def parse(section: Section) -> Iterator[Document]:
             if reason := _why_dropped(page, text, site):
                 section.dropped[reason] += 1
             else:
-                yield from cut_documents(list(wiki_markup.paragraphs(text, unshown)))
+                title = page.findtext("title", "").strip()
+                url = site.articles and title and site.articles + quote(title.replace(" ", "_"), safe="/:(),!*;@$")
+                id = title or f"{section.id_at(section.first_line)}, page {index}"
+                yield from cut_documents(list(wiki_markup.paragraphs(text, unshown)), id=id, url=url)
         except ElementTree.ParseError as error:
             cause = f"this page is not well-formed XML ({str(error).partition(':')[0]})"
             section.fault_at(start, f"{cause}, or is cut short. Download the dump again.")

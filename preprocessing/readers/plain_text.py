@@ -53,24 +53,28 @@ def detect_layout(sample: str) -> str:
 
 
 def cut_blocks(file: TextFile, options: ReadOptions) -> Iterator[Section]:
-    return cut_text(file, Layout(file.path, "blocks", file.encoding), _BLANK_LINE, whole_records=False)
+    return cut_text(file, Layout(str(file.path), "blocks", file.encoding), _BLANK_LINE, whole_records=False)
 
 
 def parse_blocks(section: Section) -> Iterator[Document]:
     """A blank line ends a document; every other line is a sentence or a paragraph."""
-    for filled, block in itertools.groupby(section.text.split("\n"), key=lambda line: bool(line.strip())):
+    number = section.first_line
+    for filled, group in itertools.groupby(section.text.split("\n"), key=lambda line: bool(line.strip())):
+        block = list(group)
         if filled:
-            yield from cut_documents(block)
+            yield from cut_documents(block, id=section.id_at(number))
+        number += len(block)
 
 
 def cut_lines(file: TextFile, options: ReadOptions) -> Iterator[Section]:
-    return cut_text(file, Layout(file.path, "lines", file.encoding), "\n", whole_records=False)
+    return cut_text(file, Layout(str(file.path), "lines", file.encoding), "\n", whole_records=False)
 
 
 def parse_lines(section: Section) -> Iterator[Document]:
     """One document a line."""
-    for line in filter(None, _lines_of(section.text)):
-        yield from cut_documents([line])
+    for number, line in enumerate(section.text.split("\n"), section.first_line):
+        if line := line.strip():
+            yield from cut_documents([line], id=section.id_at(number))
 
 
 def _unwrap(text: str) -> str:
@@ -88,7 +92,7 @@ def cut_book(file: TextFile, options: ReadOptions) -> Iterator[Section]:
     sample = file.start[:SAMPLE_CHARACTERS]
     without_licence = gutenberg.BookFilter() if gutenberg.has_start_mark(sample) else None
     is_wrapped = bool(without_licence) or _is_hard_wrapped(_lines_of(sample))
-    layout = Layout(file.path, "book", file.encoding, details=is_wrapped)
+    layout = Layout(str(file.path), "book", file.encoding, details=is_wrapped)
     for section in cut_text(file, layout, _BLANK_LINE, whole_records=False):
         if without_licence:
             whole, section.clean = section.text, options.clean
@@ -98,11 +102,11 @@ def cut_book(file: TextFile, options: ReadOptions) -> Iterator[Section]:
         yield section
 
 
-def book_documents(section: Section, text: str, is_wrapped: bool) -> Iterator[Document]:
+def book_documents(section: Section, text: str, is_wrapped: bool, id: str, url: str = "") -> Iterator[Document]:
     """One running text, cut at paragraphs into documents."""
     text = section.change("wrapping", _unwrap, text) if is_wrapped else text
-    return filter(None, cut_documents(_lines_of(text) if is_wrapped else text.split("\n"), section.chapter))
+    return filter(None, cut_documents(_lines_of(text) if is_wrapped else text.split("\n"), section.chapter, id, url))
 
 
 def parse_book(section: Section) -> Iterator[Document]:
-    return book_documents(section, section.text, section.layout.details)
+    return book_documents(section, section.text, section.layout.details, section.id_at(section.first_line))

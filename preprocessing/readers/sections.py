@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from bertforge.files.errors import UserError
+from bertforge.files.stores import Location
 from bertforge.files.tables.records import TableOptions, visible_length
 from bertforge.files.text import BOM, LONGEST_RECORD, TOO_LONG, UNDECODED, TextFile
 from bertforge.preprocessing.readers.documents import CHAPTER, break_before
@@ -32,7 +32,7 @@ class ReadOptions:
     separator: str = "auto"
     header: str = "auto"
     clean: CleanSettings = field(default_factory=CleanSettings)
-    scratch: Path | None = None
+    scratch: Location | None = None
     chapter: int = CHAPTER
 
     @property
@@ -46,7 +46,7 @@ class ReadOptions:
 class Layout:
     """How one file is read."""
 
-    path: Path
+    path: str  # as messages name it
     format: str
     encoding: str | None = None
     text_field: str | None = None
@@ -64,6 +64,10 @@ class Section:
     text: str = ""
     texts: list[str] = field(default_factory=list)  # instead of `text`, a table's cells
     titles: list[str | None] = field(default_factory=list)  # of those cells that are wiki articles
+    names: list[tuple[str, str]] = field(default_factory=list)  # the id, if it has one, and the URL of each of `texts`
+    numbers: list[int] = field(default_factory=list)  # the line, row or record of each of `texts`
+    first_column: int = 0  # the characters of the first line that are in earlier sections
+    member: str = ""  # the name of its file in an archive
     is_last: bool = False
     position: int = 0  # how far into the stored file it reaches, in bytes
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
@@ -78,6 +82,15 @@ class Section:
     @property
     def size(self) -> int:
         return len(self.text) + sum(map(len, self.texts))
+
+    def id_at(self, number: int, unit: str = "line") -> str:
+        """For a document that has no id of its own."""
+        place = f"{unit} {number}"
+        if self.first_column and number == self.first_line:
+            place += f", character {self.first_column + 1}"
+        elif self.member and number == 1:
+            return self.member
+        return f"{self.member}, {place}" if self.member else place
 
     def change(self, key: str, clean: Callable[[str], str], text: str) -> str:
         """The one way in which a reader alters text: it obeys `clean.KEY`, and counts."""
@@ -116,7 +129,7 @@ def _without_undecoded(section: Section, file: TextFile, keep_line_numbers: bool
 def cut_text(file: TextFile, layout: Layout, boundary: str, whole_records: bool = True) -> Iterator[Section]:
     """Sections that end where `boundary` ends. Unless records must stay whole, a text with none is cut anyway."""
     pattern, longest = re.compile(boundary), LONGEST_RECORD if whole_records else 2 * SECTION_CHARACTERS
-    blocks, held, line = file.blocks(), "", 1
+    blocks, held, line, column = file.blocks(), "", 1, 0
     ended, passing_over, damage = False, False, None
 
     def read_more() -> None:
@@ -143,11 +156,14 @@ def cut_text(file: TextFile, layout: Layout, boundary: str, whole_records: bool 
             stop = break_before(held, 0, SECTION_CHARACTERS)
         else:
             stop = found.end() if found else len(held)
-        section = Section(layout, line, "" if passing_over else held[:stop], position=file.position)
+        section = Section(
+            layout, line, "" if passing_over else held[:stop], first_column=column, position=file.position
+        )
         if is_endless and not stop and not passing_over:
             section.fault(file.error(line, TOO_LONG))
         passing_over = is_endless and not stop
         stop = stop or (longest if passing_over else len(held))
+        column = stop - 1 - last if (last := held.rfind("\n", 0, stop)) >= 0 else column + stop
         line, held = line + held.count("\n", 0, stop), held[stop:]
         if not (held or ended):  # to know whether this one is the last
             read_more()

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from bertforge.files.archives import OpenFile
 from bertforge.files.errors import UserError
 from bertforge.files.tables import records
 from bertforge.files.tables.columnar import read_columnar
@@ -19,8 +20,10 @@ from bertforge.preprocessing.readers.documents import Document, cut_documents
 from bertforge.preprocessing.readers.fields import choose_field
 from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section, cut_text
 
-_SAMPLE_RECORDS = 100
+_SAMPLE_RECORDS, _ROWS_READ_WHOLE = 100, 1000
 _WIKIEXTRACTOR_FIELDS = {"id", "url", "title", "text"}
+_ID_NAMES = ("id", "_id", "doc_id", "document_id", "docid", "uuid", "pmcid", "pmid")
+_URL_NAMES = ("url", "uri", "metadata.url", "meta.url")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,8 @@ class _Details:
     fields: list[str]
     escaped: bool
     wikitext: bool
+    id_field: str | None
+    url_field: str | None
 
 
 def _first_records(table: Table) -> list[Record]:
@@ -49,8 +54,22 @@ def _first_records(table: Table) -> list[Record]:
     return first
 
 
+def _field_among(names: tuple[str, ...], sample: list[dict[str, Any]]) -> str | None:
+    """The first of the names that the first record has, as it spells it."""
+    found = (name for name in names for fields in sample[:1] if records.value_of(fields, name) is not records.MISSING)
+    return next((records.find_name(sample[0], name) or name for name in found), None)
+
+
+def _name_in(fields: dict[str, Any], field: str | None) -> str:
+    value = field and records.value_of(fields, field)
+    return value.strip() if type(value) is str else str(value) if type(value) is int else ""
+
+
 def _layout(table: Table, options: ReadOptions) -> Layout:
     sample = [record.fields for record in _first_records(table) if not record.problem]
+    id_field, url_field = _field_among(_ID_NAMES, sample), _field_among(_URL_NAMES, sample)
+    if table.unit == "row":  # a column of numbers is there only as the id
+        sample = [{name: one for name, one in fields.items() if not isinstance(one, int)} for fields in sample]
     name = choose_field(sample, table.path) if options.text_field == "auto" else options.text_field
 
     def is_found(field: str) -> bool:
@@ -64,8 +83,8 @@ def _layout(table: Table, options: ReadOptions) -> Layout:
     fields = [name] if is_found(name) else list(map(within_record, name.split("+")))
     texts = [records.as_text(records.value_of(one, fields[-1])) or "" for one in sample]
     escaped = options.clean.escapes or cleaning.stores_line_breaks(texts)
-    details = _Details(fields, escaped, sum(" @-@ " in text for text in texts) > 1)
-    return Layout(table.path, table.format, table.file.encoding if table.file else None, name, details)
+    details = _Details(fields, escaped, sum(" @-@ " in text for text in texts) > 1, id_field, url_field)
+    return Layout(str(table.path), table.format, table.file.encoding if table.file else None, name, details)
 
 
 def _text_of(record: Record, names: list[str]) -> str:
@@ -87,7 +106,8 @@ def _text_of(record: Record, names: list[str]) -> str:
 
 def _add_texts(section: Section, table: Table) -> bool:
     """Fills the section, and returns whether records may be left."""
-    names, size = section.layout.details.fields, 0
+    details, size = section.layout.details, 0
+    names = details.fields
     may_be_articles = table.format.startswith("json") and names == ["text"]
 
     def sound_records() -> Iterator[dict[str, Any]]:
@@ -105,6 +125,8 @@ def _add_texts(section: Section, table: Table) -> bool:
                     section.dropped["halves of emoji"] += len(text) - len(whole)
                 is_article = may_be_articles and fields.keys() >= _WIKIEXTRACTOR_FIELDS
                 section.titles.append(str(fields["title"]) if is_article else None)
+                section.names.append((_name_in(fields, details.id_field), _name_in(fields, details.url_field)))
+                section.numbers.append(record.number)
                 for name in names:
                     fields.pop(name, None)
                 yield fields
@@ -116,7 +138,7 @@ def _add_texts(section: Section, table: Table) -> bool:
 
 
 def _cut_table(table: Table, options: ReadOptions) -> Iterator[Section]:
-    layout, goes_on = _layout(table, options), True
+    layout, goes_on, done = _layout(table, options), True, 0
     while goes_on:
         section = Section(layout)
         try:
@@ -124,6 +146,8 @@ def _cut_table(table: Table, options: ReadOptions) -> Iterator[Section]:
         except UserError as error:
             section.fault(error, sections.BROKEN_FILES)
             goes_on = False
+        if table.format == "json":  # whose records may share a line
+            section.numbers = list(range(done + 1, (done := done + len(section.texts)) + 1))
         section.position = table.position
         if not goes_on:
             section.dropped += table.left_out
@@ -135,9 +159,34 @@ def cut_text_table(name: str, file: TextFile, options: ReadOptions) -> Iterator[
     return _cut_table(text_table(file, name, options.table), options)
 
 
-def cut_columnar(path: Path, name: str, options: ReadOptions) -> Iterator[Section]:
-    table = Table(path, name)
-    table.records = read_columnar(table, only_text=True, scratch=options.scratch)
+def _is_text_or_id(column: Any) -> bool:
+    return "string" in str(column.type) or (
+        column.name.lower() in _ID_NAMES and str(column.type).startswith(("int", "uint"))
+    )
+
+
+def _only_named_columns(table: Table, file: OpenFile, options: ReadOptions) -> None:
+    """Of a long Parquet file. How much prose the other columns hold is judged by the first rows."""
+    first = [record.fields for record in _first_records(table)]
+    named = {records.plain_name(name.partition(".")[0]) for name in (*options.table.names, *_ID_NAMES, *_URL_NAMES)}
+    named |= set(map(records.plain_name, options.table.names))
+    is_found = any(records.value_of(one, name) is not records.MISSING for one in first for name in options.table.names)
+    if table.rows > _ROWS_READ_WHOLE and is_found:
+        others = (
+            {name: one for name, one in fields.items() if records.plain_name(name) not in named} for fields in first
+        )
+        sizes = records.prose_sizes(others)
+        table.unread += Counter({name: size * table.rows // len(first) for name, size in sizes.items()})
+        table.records = read_columnar(
+            table, file, lambda one: records.plain_name(one.name) in named and _is_text_or_id(one)
+        )
+
+
+def cut_columnar(file: OpenFile, name: str, options: ReadOptions) -> Iterator[Section]:
+    table = Table(file, name)
+    table.records = read_columnar(table, file, _is_text_or_id)
+    if name == "parquet" and options.text_field != "auto":
+        _only_named_columns(table, file, options)
     return _cut_table(table, options)
 
 
@@ -146,7 +195,11 @@ def parse_cells(section: Section) -> Iterator[Document]:
     read = tuple(f"{records.plain_name(name)}." for name in details.fields)
     for name in [name for name in section.unread if f"{records.plain_name(name)}.".startswith(read)]:
         del section.unread[name]  # it was read, under another spelling or inside a list
-    for text, title in zip(section.texts, section.titles, strict=True):
+    unit = {"parquet": "row", "arrow": "row", "json": "record"}.get(section.layout.format, "line")
+    for text, title, (id, url), number in zip(
+        section.texts, section.titles, section.names, section.numbers, strict=True
+    ):
+        id = id or section.id_at(number, unit)
         if details.escaped:
             text = section.change("escapes", cleaning.restore_escapes, text)
         if title is not None:
@@ -155,9 +208,9 @@ def parse_cells(section: Section) -> Iterator[Document]:
             text = section.change("wiki", cleaning.tidy_wikitext, text)
         if "PROJECT GUTENBERG" in text and gutenberg.has_start_mark(text):
             text = section.change("gutenberg", gutenberg.BookFilter(), "\n".join(text.splitlines()))
-            yield from plain_text.book_documents(section, text, is_wrapped=True)
+            yield from plain_text.book_documents(section, text, is_wrapped=True, id=id, url=url)
         else:
-            yield from cut_documents(text.splitlines())
+            yield from cut_documents(text.splitlines(), id=id, url=url)
 
 
 def _json_lines(section: Section, file: TextFile | None = None) -> Table:
@@ -169,7 +222,7 @@ def _json_lines(section: Section, file: TextFile | None = None) -> Table:
 def cut_json_lines(file: TextFile, options: ReadOptions) -> Iterator[Section]:
     """The lines stay unparsed, as the workers can share that."""
     layout = None
-    for section in cut_text(file, Layout(file.path, "jsonl", file.encoding), "\n"):
+    for section in cut_text(file, Layout(str(file.path), "jsonl", file.encoding), "\n"):
         if not layout and section.text.strip():
             layout = _layout(_json_lines(section, file), options)
         section.layout = layout or section.layout

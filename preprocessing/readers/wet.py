@@ -19,6 +19,7 @@ class _Record(NamedTuple):
     kind: str | None
     body: bytes
     problem: str | None
+    name: tuple[str, str] = ("", "")
 
 
 def _checked(record: _Record, copy: Unpacked, end: float) -> _Record:
@@ -39,6 +40,9 @@ def _records(file: TextFile) -> Iterator[_Record]:
         for found in ArchiveIterator(unpacked, parse_http=False, quirks_mode=True, stream_detect=False):
             yield _checked(last, copy, found.stream_pos)
             last = _Record(found.headers.get("WARC-Type"), found.reader.read(LONGEST_RECORD), None)
+            last = last._replace(
+                name=(found.headers.get("WARC-Record-ID", ""), found.headers.get("WARC-Target-URI", ""))
+            )
             if found.content_length > LONGEST_RECORD:
                 last = last._replace(problem=TOO_LONG)
             elif len(last.body) < found.content_length or not (last.kind and "Content-Length" in found.headers):
@@ -49,9 +53,9 @@ def _records(file: TextFile) -> Iterator[_Record]:
 
 def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
     file = TextFile(file.path, "utf-8" if options.encoding == "auto" else options.encoding)  # as the format has it
-    section, size = Section(Layout(file.path, "wet", file.encoding)), 0
+    section, size = Section(Layout(str(file.path), "wet", file.encoding)), 0
     try:
-        for number, (kind, body, problem) in enumerate(_records(file)):
+        for number, (kind, body, problem, name) in enumerate(_records(file)):
             text = body.decode(file.encoding, "surrogateescape")
             if kind == "response":
                 raise UserError(f"{file.path}: this is a WARC file of raw pages. Use the crawl's WET files instead.")
@@ -59,6 +63,8 @@ def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
                 section.fault(f"{file.path}, record {max(number, 1)}: {problem}")
             elif kind == "conversion":
                 section.texts.append(text)
+                section.names.append(name)
+                section.numbers.append(number)
             elif kind not in (None, "warcinfo"):
                 section.dropped["WARC records that hold no page"] += 1
             section.position = file.position
@@ -71,5 +77,6 @@ def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
 
 
 def parse(section: Section) -> Iterator[Document]:
-    for text in section.texts:
-        yield from cut_documents(text.replace(BOM, "").replace("\r\n", "\n").replace("\r", "\n").split("\n"))
+    for text, (id, url), number in zip(section.texts, section.names, section.numbers, strict=True):
+        lines = text.replace(BOM, "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        yield from cut_documents(lines, id=id or section.id_at(number, "record"), url=url)

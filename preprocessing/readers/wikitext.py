@@ -18,12 +18,15 @@ def is_wikitext(sample: str) -> bool:
 
 
 def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
-    return cut_text(file, Layout(file.path, "wikitext", file.encoding), rf"\n(?={_TITLE})", whole_records=False)
+    return cut_text(file, Layout(str(file.path), "wikitext", file.encoding), rf"\n(?={_TITLE})", whole_records=False)
 
 
 def parse(section: Section) -> Iterator[Document]:
     section.dropped["<unk> marks"] += section.text.count("<unk>") if section.clean.wiki else 0
+    number = section.first_line
     for text in re.split(rf"(?m)^(?={_TITLE})", section.text):
         if text.strip():
             lines = section.change("wiki", tidy_wikitext, text).split("\n")
-            yield from cut_documents(filter(None, map(str.strip, lines)))  # the spaces around them are the format's
+            id = (title[0].strip()[2:-2].strip() if (title := re.match(_TITLE, text)) else "") or section.id_at(number)
+            yield from cut_documents(filter(None, map(str.strip, lines)), id=id)  # the spaces are the format's
+        number += text.count("\n")
