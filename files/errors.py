@@ -15,3 +15,7 @@ class LostRankError(UserError):
 
 class UnclearError(UserError):
     """The input can be read in two ways, and a key must say which. It is not bad, so `skip_bad` does not skip it."""
+
+
+class StoreError(ResumableError):
+    """An object store failed or refused. It says nothing about the file, so `skip_bad` does not skip it."""

@@ -8,12 +8,14 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
 from bertforge.files.errors import UserError
+from bertforge.files.remote.lease import leased
+from bertforge.files.remote.urls import Url
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +34,13 @@ def _renewed_at(out: Path) -> float | None:
     return None
 
 
-@contextmanager
-def exclusive(out: Path) -> Iterator[Callable[[], None]]:
+def exclusive(out: Path | Url) -> AbstractContextManager[Callable[[], None]]:
     """Yields a check, to call before a write that matters, which raises if another job has taken the folder since."""
+    return leased(out / LEASE) if isinstance(out, Url) else _leased_on_disk(out)
+
+
+@contextmanager
+def _leased_on_disk(out: Path) -> Iterator[Callable[[], None]]:
     out.mkdir(parents=True, exist_ok=True)
     lease = SoftFileLease(
         out / LEASE, lease_duration=EXPIRY_SECONDS, heartbeat_interval=RENEW_SECONDS, thread_local=False

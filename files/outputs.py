@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from bertforge.files.errors import UserError
+from bertforge.files.remote.clients import store_of
+from bertforge.files.remote.urls import Url
 
 PARTIAL = ".partial"
 _FILE_SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".jsonl", ".xlsx", ".npz", ".pt")  # an out like this is no folder
@@ -62,22 +64,29 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
-def visible_entries(out: Path) -> list[str]:
+def visible_entries(out: Path | Url) -> list[str]:
+    if isinstance(out, Url):
+        if out.scheme == "hf":
+            raise UserError(f"out={out}: the Hub is only read. Name a folder, or one in s3:// or gs://.")
+        names = store_of(out).names(out)
+        if not names and store_of(out).stat(out):
+            raise UserError(f"out={out} is a file. Name a folder.")
+        return sorted(name for name in names if name[0] != ".")
     if out.exists() and not out.is_dir():
         raise UserError(f"out={out} is a file. Name a folder.")
     return sorted(entry.name for entry in out.glob("[!.]*"))
 
 
-def _occupied(out: Path, entry: str) -> UserError:
+def _occupied(out: Path | Url, entry: str) -> UserError:
     return UserError(f"out={out} already holds other files, such as {entry}. Choose a new or empty folder.")
 
 
-def require_empty(out: Path) -> None:
+def require_empty(out: Path | Url) -> None:
     if entries := visible_entries(out):
         raise _occupied(out, entries[0])
 
 
-def require_only(out: Path, own: Container[str] = ()) -> None:
+def require_only(out: Path | Url, own: Container[str] = ()) -> None:
     """Nothing but the names in `own`, and a batch job's log, which may be in the folder before the job is."""
     for entry in visible_entries(out):
         if entry not in own and not entry.endswith((".out", ".err", ".log")):
