@@ -117,7 +117,7 @@ pretrain() {
     [[ $model != modernbert* ]] || shards='tokenizer=answerdotai/ModernBERT-base seq_len=[1024,8192]'
     # A config file, or the run that is resumed, may name shards of its own. Then the command itself checks them.
     [[ $has_file || $out == *'${'* || -f ${out/#\~/$HOME}/config.yaml ]] || data=${data:-data/shards}
-    [[ -z $data || -d ${data/#\~/$HOME} ]] || fail "there are no shards in $data (looking from $PWD). Set data=FOLDER, or make them with:
+    [[ -z $data || $data == *://* || -d ${data/#\~/$HOME} ]] || fail "there are no shards in $data (looking from $PWD). Set data=FOLDER, or make them with:
   bertforge preprocess input=YOUR_CORPUS $shards out=$(printf %q "$data")"
     # The user's keys and files outrank these. With init, the sizes come from that model, and the recipe is a gentle one.
     # A ModernBERT brings its own recipe.

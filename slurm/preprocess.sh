@@ -4,8 +4,8 @@
 #   sbatch [sbatch flags] slurm/preprocess.sh key=value ...
 #   sbatch --nodes=4 slurm/preprocess.sh input=corpus/ tokenizer=vocab seq_len=[128,512] out=data/shards
 #
-# The corpus, out and scratch must be on a file system that all nodes see. A job that is cut short resumes when it is
-# submitted again. See docs/guides/cluster.md.
+# The corpus, out and scratch must be URLs, or on a file system that all nodes see. A job that is cut short resumes when
+# it is submitted again. See docs/guides/cluster.md.
 #
 #SBATCH --job-name=bertforge-preprocess
 #SBATCH --nodes=2

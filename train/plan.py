@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,14 +22,17 @@ from bertforge.model.families.tensor_table import HfTensor
 from bertforge.model.generator_weights import joined_weights
 from bertforge.model.hf_names import hf_tensors
 from bertforge.model.neighbour_start import neighbour_starts
+from bertforge.preprocessing.shards.remote import RemoteSplit
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.train.checkpoint import checkpoints, model_files
 from bertforge.train.checkpoint.init import InitCheckpoint
 from bertforge.train.data.order import RankBatch
+from bertforge.train.data.streaming import streamed_batches
 from bertforge.train.distributed.deepspeed_config import check_overrides
 from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.monitor.wandb_settings import check_wandb
+from bertforge.train.objectives.masked_lm import MaskedLmObjective
 from bertforge.train.objectives.objective import Objective
 from bertforge.train.optim.schedule import Schedule
 from bertforge.train.settings import PretrainSettings, SecondPhaseSettings, TrainSettings
@@ -80,7 +84,17 @@ class Phase:
 
     def batches(self, step: int, place: int, ranks: Ranks, max_tokens: int) -> Iterator[RankBatch]:
         """Of the steps after `step`, by which `place` rows were taken. Each is read while the one before computes."""
-        read = self.objective.read_batch
+        objective = self.objective
+        if isinstance(objective, MaskedLmObjective) and isinstance(split := objective.shards.train, RemoteSplit):
+            places = range(place, place + (self.last_step - step) * self.batch_size, self.batch_size)
+
+            def read_fetched(at: int, lengths: np.ndarray) -> RankBatch:
+                progress = (step + places.index(at) - self.steps_before) / self.steps
+                return objective.read_batch(at, self.batch_size, progress, ranks, max_tokens, lengths)
+
+            yield from streamed_batches(split, objective.rows_from, read_fetched, places, ranks)
+            return
+        read = objective.read_batch
         with ThreadPoolExecutor(1) as reader:
             pending = None
             for done in range(step, self.last_step):

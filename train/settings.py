@@ -128,6 +128,12 @@ class FinetuneCheckpointSettings(CheckpointSettings):
 
 
 @dataclass
+class CacheSettings:
+    folder: str | None = key(None, "where each node keeps what it fetches of data=URL; null is in TMPDIR, else /tmp")
+    gb: float = key(10.0, "the most that folder holds, for all of a node's ranks together", least=1e-9, most=1e9)
+
+
+@dataclass
 class HealthSettings:
     max_skips: int = key(5, "stop after this many non-finite gradients in a row (16 more in fp16)", least=1)
     loss_margin: float = key(1.5, "how far above its best the masked-LM loss may be", least=0)
@@ -227,7 +233,8 @@ class TrainSettings(MachineSettings):
 
 @dataclass
 class PretrainSettings(TrainSettings):
-    data: str = key(REQUIRED, "a folder written by `bertforge preprocess`")
+    data: str = key(REQUIRED, "a folder or URL written by `bertforge preprocess`")
+    cache: CacheSettings = field(default_factory=CacheSettings)
     init: str | None = key(None, "start from this run, checkpoint, Hugging Face folder or Hub name")
     resume_from: str | None = key(None, "branch off this checkpoint or run, keeping its step and optimizer state")
     dry_run: bool = key(False, "check the config, data and paths, print what the run would do and cost, and stop")

@@ -26,6 +26,7 @@ from bertforge.train.checkpoint.export import export_checkpoint
 from bertforge.train.checkpoint.saver import FixedContent, Saver
 from bertforge.train.checkpoint.state import TrainingState, restore_state
 from bertforge.train.data.order import RankBatch
+from bertforge.train.data.streaming import StoreFault
 from bertforge.train.distributed import signals
 from bertforge.train.distributed.engine import WEIGHTS, Engine
 from bertforge.train.distributed.ranks import Ranks
@@ -99,7 +100,7 @@ class Trainer:
         steps_left = phase.last_step - state.step + steps_after(phase, self.plan)
         speed = SpeedMeter(self.plan.config, ranks.size * self._peak_tflops * 1e12, steps_left)
 
-        for batch in speed.timed(phase.batches(state.step, state.place, ranks, choice.micro_batch_tokens)):
+        for batch in speed.timed(self._batches(phase)):
             state.count_step(batch.row_lengths, objective.seq_len)
             torch.manual_seed(int(hash64(settings.seed, state.step, ranks.rank)[0]))  # for dropout
             lr = phase.lr_at(state.step)
@@ -124,6 +125,18 @@ class Trainer:
                 raise signals.Stopped(interrupted)
             self.probe_if_due(is_saved=saves)  # after the save, which then survives whatever befalls the probe
         log.info("length %d: %s", objective.seq_len, speed.summary())
+
+    def _batches(self, phase: Phase) -> Iterator[RankBatch]:
+        """A store that fails for good ends the run, but costs it no step."""
+        state, first_step = self.state, self.state.step
+        try:
+            yield from phase.batches(state.step, state.place, self._ranks, self.choices[phase].micro_batch_tokens)
+        except StoreFault as fault:
+            if state.step == first_step or state.health.is_suspect:
+                raise
+            if state.step != self._saver.latest_step:
+                self._saver.save(state, wait=True)
+            raise StoreFault(f"{fault} Step {state.step:,} is saved, and the same command resumes from it.") from None
 
     def _flags(self) -> list[bool]:
         """(a save is overdue, this rank was told to stop, it was told so by Ctrl-C)"""

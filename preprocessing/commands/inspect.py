@@ -11,12 +11,14 @@ from bertforge.preprocessing import ragged
 from bertforge.preprocessing.rows.pairs import IS_NEXT, NO_PAIR, NOT_NEXT
 from bertforge.preprocessing.settings import InspectSettings
 from bertforge.preprocessing.shards.format import SPLITS, ShardSet, Split, open_shard_sets
+from bertforge.preprocessing.shards.remote import RemoteSplit
 from bertforge.preprocessing.tokenizer.byte_level import ByteLevelTokenizer
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
 _LABELS = {IS_NEXT: "B follows A", NOT_NEXT: "B does not follow A", NO_PAIR: "no pair"}
 _TOKENS_AT_A_TIME, _LONGEST_SHOWN = 1 << 22, 512
 _LABEL_WIDTH = 28
+_SAMPLE_MB_OF_A_STORE = 32
 _SHARES = {
     "masked_share": "tokens to predict",
     "mask_token_share": "  replaced by [MASK]",
@@ -26,12 +28,22 @@ _SHARES = {
 }
 
 
-def _measure(split: Split, tokenizer: Tokenizer, seq_len: int) -> dict[str, Any]:
-    split.check_files(whole=True)
-    counts: Counter[str] = Counter()
+def _rows_to_measure(split: Split, seq_len: int, sample_mb: float | None) -> list[range]:
+    is_remote = isinstance(split, RemoteSplit)
+    if sample_mb is None:
+        sample_mb = _SAMPLE_MB_OF_A_STORE if is_remote else 0
+    # In a store, the record batches' checksums must do: those of whole files would take a second download.
+    split.check_files(whole=not (sample_mb or is_remote))
+    if sample_mb:
+        return split.spread_sample(sample_mb * 1e6)
     at_a_time = _TOKENS_AT_A_TIME // seq_len
-    for start in range(0, len(split), at_a_time):
-        rows = split.take(np.arange(start, min(start + at_a_time, len(split))))
+    return [range(start, min(start + at_a_time, len(split))) for start in range(0, len(split), at_a_time)]
+
+
+def _measure(split: Split, tokenizer: Tokenizer, parts: list[range]) -> dict[str, Any]:
+    counts: Counter[str] = Counter()
+    for part in parts:
+        rows = split.take(np.arange(part.start, part.stop))
         ids, lengths = ragged.from_arrow(rows["input_ids"])
         positions, masked_counts = ragged.from_arrow(rows["masked_positions"])
         originals, _ = ragged.from_arrow(rows["masked_ids"])
@@ -47,9 +59,10 @@ def _measure(split: Split, tokenizer: Tokenizer, seq_len: int) -> dict[str, Any]
     def ratio(part: float, whole: int) -> float | None:
         return round(part / whole, 5) if whole else None
 
-    masked = counts["masked"]
+    masked, measured = counts["masked"], sum(map(len, parts))
     return {
         "rows": len(split),
+        **({"sampled_rows": measured} if measured < len(split) else {}),
         "tokens": split.tokens,
         "mean_length": ratio(split.tokens, len(split)),
         "masked_share": ratio(masked, counts["visible"] + counts["mask"]),
@@ -60,9 +73,12 @@ def _measure(split: Split, tokenizer: Tokenizer, seq_len: int) -> dict[str, Any]
     }
 
 
-def statistics(shards: ShardSet) -> dict[str, Any]:
+def statistics(shards: ShardSet, sample_mb: float | None = None) -> dict[str, Any]:
     described = {name: shards.manifest[name] for name in ("settings", "tokenizer", "corpus")}
-    return described | {name: _measure(getattr(shards, name), shards.tokenizer, shards.seq_len) for name in SPLITS}
+    for name in SPLITS:
+        split = getattr(shards, name)
+        described[name] = _measure(split, shards.tokenizer, _rows_to_measure(split, shards.seq_len, sample_mb))
+    return described
 
 
 def _percent(share: float | None, digits: int = 1) -> str:
@@ -122,6 +138,8 @@ def _source_rows(source: dict[str, Any]) -> list[tuple[str, ...]]:
 def _split_rows(splits: list[dict[str, Any]]) -> list[tuple[str, ...]]:
     rows = [(name, *(f"{split[name]:,}" for split in splits)) for name in ("rows", "tokens")]
     rows.append(("tokens a row", *(f"{split['mean_length']:.1f}" if split["rows"] else "-" for split in splits)))
+    if any("sampled_rows" in split for split in splits):
+        rows.append(("rows sampled and verified", *(f"{one.get('sampled_rows', one['rows']):,}" for one in splits)))
     for name, label in _SHARES.items():
         if any(split[name] is not None for split in splits):
             rows.append((label, *(_percent(split[name]) for split in splits)))

@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-import mmap
 import tempfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property, lru_cache
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from bertforge.files import stores
@@ -20,7 +18,8 @@ from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.stores import Location
 from bertforge.files.text import read_json
-from bertforge.preprocessing.ragged import offsets_of
+from bertforge.preprocessing.shards.remote import RemoteSplit
+from bertforge.preprocessing.shards.split import ShardEntry, Split, damaged
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
@@ -30,8 +29,6 @@ MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 BATCH_ROWS = 1024
 _BATCH_TOKENS = 1 << 20
-_CACHED_BATCHES = 8
-_BAD_CHECKSUM = "the shard does not match its checksum"
 
 
 def batch_rows(seq_len: int, tokenizer: Tokenizer) -> int:
@@ -53,16 +50,6 @@ def schema(tokenizer: Tokenizer) -> pa.Schema:
             "doc_b": pa.uint64(),
         }
     )
-
-
-@dataclass(frozen=True)
-class ShardEntry:
-    file: str
-    rows: int
-    tokens: int
-    bytes: int
-    sha256: str
-    batches: list[list[int]]  # rows, byte offset, byte length, CRC-32
 
 
 def write_shard(path: Location, row_schema: pa.Schema, batch_columns: Iterable[dict[str, Any]]) -> ShardEntry:
@@ -108,79 +95,6 @@ def write_manifest(
     stores.write_bytes(folder / MANIFEST, f"{{\n{sections}\n}}\n".encode())
 
 
-def _damaged(path: Location, cause: str) -> UserError:
-    return UserError(f"{path}: {cause}. Copy it again, or run `bertforge preprocess` into a new folder.")
-
-
-class Split:
-    """The rows of all a split's shards as one sequence.
-
-    Rows are read a whole record batch at a time: through a memory map, a cluster file system would fetch them by pages.
-    """
-
-    def __init__(self, folder: Location, entries: list[ShardEntry], row_schema: pa.Schema) -> None:
-        self.entries, self._folder, self._schema = entries, folder, row_schema
-        self._batches = [
-            (path, batch[1:]) for entry in entries for path in [folder / entry.file] for batch in entry.batches
-        ]
-        self._row_offsets = offsets_of(np.array([batch[0] for entry in entries for batch in entry.batches]))
-        self._batch = lru_cache(_CACHED_BATCHES)(self._read_batch)  # small steps come back to the same ones
-        self._lengths = lru_cache(_CACHED_BATCHES)(self._read_lengths)
-        self.tokens = sum(entry.tokens for entry in entries)
-
-    def __len__(self) -> int:
-        return int(self._row_offsets[-1])
-
-    def check_files(self, whole: bool = False) -> None:
-        """Finds missing and truncated shards, and reads the first rows; with `whole`, also reads every byte."""
-        for entry in self.entries:
-            path = self._folder / entry.file
-            if not path.is_file():
-                raise _damaged(path, "the manifest lists this shard, but it is missing")
-            if path.stat().st_size != entry.bytes:
-                raise _damaged(path, f"the shard has {path.stat().st_size:,} bytes, not {entry.bytes:,}")
-            if entry is self.entries[0] and len(self):
-                self._batch(0)
-            if whole and hashlib.sha256(path.read_bytes()).hexdigest() != entry.sha256:
-                raise _damaged(path, _BAD_CHECKSUM)
-
-    def _read_batch(self, index: int) -> pa.RecordBatch:
-        path, (offset, size, checksum) = self._batches[index]
-        content = stores.read_range(path, offset, offset + size)
-        if zlib.crc32(content) != checksum:
-            raise _damaged(path, _BAD_CHECKSUM)
-        return pa.ipc.read_record_batch(pa.py_buffer(content), self._schema)
-
-    def _read_lengths(self, index: int) -> np.ndarray:
-        """Touches only the batch's first pages, and so cannot check its checksum. The rank that takes the rows does."""
-        path, (offset, size, _) = self._batches[index]
-        with suppress(pa.ArrowException, OSError, EOFError, ValueError), path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            mapped.madvise(mmap.MADV_RANDOM)
-            batch = pa.ipc.read_record_batch(pa.py_buffer(mapped)[offset : offset + size], self._schema)
-            batch.validate()
-            lengths = np.diff(batch["input_ids"].offsets.to_numpy())
-            if len(lengths) == self._row_offsets[index + 1] - self._row_offsets[index] and lengths.min() > 0:
-                return lengths
-        return np.diff(self._batch(index)["input_ids"].offsets.to_numpy())  # which names the damage, if it is that
-
-    def _locate(self, rows: np.ndarray) -> tuple[list[int], np.ndarray]:
-        """The record batches that hold the rows, and the rows' places when those are put end to end."""
-        holders = np.searchsorted(self._row_offsets, rows, side="right") - 1
-        needed, which = np.unique(holders, return_inverse=True)
-        first_rows = offsets_of(self._row_offsets[needed + 1] - self._row_offsets[needed])
-        return needed.tolist(), first_rows[which] + rows - self._row_offsets[holders]
-
-    def lengths(self, rows: np.ndarray) -> np.ndarray:
-        """The rows' token counts. Reads a hundredth of their bytes, so a rank can afford it for a whole batch."""
-        needed, places = self._locate(rows)
-        return np.concatenate([self._lengths(index) for index in needed], dtype=np.int64)[places]
-
-    def take(self, rows: np.ndarray) -> pa.Table:
-        needed, places = self._locate(rows)
-        return pa.Table.from_batches(map(self._batch, needed), self._schema).take(places)
-
-
 def _names_in(folder: Location) -> list[str]:
     with suppress(NotADirectoryError):
         return stores.names_in(folder)
@@ -214,11 +128,12 @@ class ShardSet:
             fingerprint = self.manifest["tokenizer"]["fingerprint"]
             entries = [[ShardEntry(**entry) for entry in self.manifest[split]["shards"]] for split in SPLITS]
         except (KeyError, TypeError) as error:
-            raise _damaged(path, f"the manifest is incomplete ({error})") from None
+            raise damaged(path, f"the manifest is incomplete ({error})") from None
         self.tokenizer = _read_tokenizer(folder / "tokenizer")
         if self.tokenizer.fingerprint != fingerprint:
-            raise _damaged(folder / "tokenizer", "this is not the tokenizer that the shards were made with")
-        self.train, self.validation = (Split(folder, split, schema(self.tokenizer)) for split in entries)
+            raise damaged(folder / "tokenizer", "this is not the tokenizer that the shards were made with")
+        kind = RemoteSplit if stores.is_remote(folder) else Split
+        self.train, self.validation = (kind(folder, split, schema(self.tokenizer)) for split in entries)
 
     @cached_property
     def fingerprint(self) -> str:

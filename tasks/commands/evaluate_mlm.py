@@ -5,10 +5,10 @@ import logging
 import math
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
+from bertforge.files import stores
 from bertforge.files.errors import UserError
 from bertforge.files.progress import progress_bar
 from bertforge.model.config import Head
@@ -124,7 +124,7 @@ def evaluate_mlm(settings: EvaluateSettings) -> Scores:
     trained = TrainedModel.named_by(settings)
     trained.require_masked_lm_head()
     # A corpus may come with a manifest of its own.
-    if any((folder / "tokenizer").is_dir() for folder in finished_folders(Path(data).expanduser())):
+    if any("tokenizer" in stores.names_in(folder) for folder in finished_folders(stores.locate(data, "data"))):
         scores = _score_shards(_fitting_shards(data, trained, settings), trained, settings)
     else:
         scores = _score_text(_find_text(data, settings), trained, settings)

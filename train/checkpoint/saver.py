@@ -65,6 +65,7 @@ class Saver:
         self._writer: threading.Thread | None = None
         self._failure: Exception | None = None
         self._last_save = time.monotonic()
+        self.latest_step: int | None = None  # that this start has saved
         self.trial_seconds = 0.0, 0.0  # on rank 0: how long the trial save held training up, and took to write
 
     @property
@@ -141,7 +142,7 @@ class Saver:
         if wait:
             self.join()
             self._ranks.barrier()
-        self._last_save = time.monotonic()
+        self._last_save, self.latest_step = time.monotonic(), state.step
 
     def __enter__(self) -> "Saver":
         return self

@@ -4,8 +4,10 @@ import os
 import shutil
 from pathlib import Path
 
+from bertforge.files import stores
 from bertforge.files.errors import UserError
 from bertforge.model.hf_names import count_parameters
+from bertforge.preprocessing.shards.cache import cache_folder
 from bertforge.train.budget.forecast import Forecast, forecast
 from bertforge.train.budget.memory import describe_memory
 from bertforge.train.budget.sizing import fit_to_hours, settings_of
@@ -125,5 +127,7 @@ def describe_run(plan: Plan, folder: RunFolder) -> str:
     stages = len(plan.phases) + bool(plan.before_decay)
     needed, free = disk_needed(config, settings.checkpoint, stages), shutil.disk_usage(nearest).free
     lines.append(f"disk: up to {needed / 1e9:.3g} GB, of {free / 1e9:.3g} GB free")
+    if stores.is_url(settings.data):
+        lines.append(f"cache: up to {settings.cache.gb:g} GB on each node, in {cache_folder(settings.cache.folder)}")
     warnings = [warning for phase in plan.phases for warning in phase.objective.warnings(phase.batch_size)]
     return "\n".join([*lines, *(f"warning: {one}" for one in [*warnings, *waste_warnings(plan, gpus, on_gpu)])])

@@ -2,17 +2,30 @@
 
 import logging
 
+from bertforge.preprocessing.shards.cache import BatchCache
+from bertforge.preprocessing.shards.remote import RemoteSplit
 from bertforge.train.budget.spending import command_start
+from bertforge.train.budget.work import objective_of
 from bertforge.train.commands.dry_run import describe_run
 from bertforge.train.commands.pretrain_plan import make_plan
 from bertforge.train.distributed.launch import own_ranks
 from bertforge.train.invocation import Invocation
+from bertforge.train.plan import Plan
 from bertforge.train.probing.probe import prepare_probe
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import PretrainSettings
 from bertforge.train.trainer import train
 
 log = logging.getLogger(__name__)
+
+
+def _cache_remote_shards(plan: Plan, settings: PretrainSettings) -> None:
+    sets = [objective_of(phase).shards for phase in plan.phases]
+    if splits := [split for one in sets for split in (one.train, one.validation) if isinstance(split, RemoteSplit)]:
+        cache = BatchCache(settings.cache.folder, int(settings.cache.gb * 1e9))
+        log.info("keeping up to %.3g GB of %s in %s", cache.limit / 1e9, settings.data, cache.folder)
+        for split in splits:
+            split.cache = cache
 
 
 def run(settings: PretrainSettings, command: list[str], invocation: Invocation | None = None) -> None:
@@ -28,4 +41,5 @@ def run(settings: PretrainSettings, command: list[str], invocation: Invocation |
         probe = prepare_probe(settings.probe, plan)
         with own_ranks(settings.device, settings.nproc, command) as ranks:
             if ranks:  # None in a process that only started the ranks
+                _cache_remote_shards(plan, settings)
                 train(plan, folder, ranks, started, probe)

@@ -13,7 +13,7 @@ from bertforge.kernels.sequences import to_device
 from bertforge.model.batch import Batch
 from bertforge.preprocessing.ragged import from_arrow, offsets_of
 from bertforge.preprocessing.rows.pairs import NO_PAIR
-from bertforge.preprocessing.shards.format import Split
+from bertforge.preprocessing.shards.split import Split
 from bertforge.train.data.order import RankBatch, split_batch
 from bertforge.train.distributed.ranks import Ranks
 
@@ -43,8 +43,16 @@ def collate(rows: pa.Table, device: torch.device) -> ModelInputs:
     return ModelInputs(batch, *(to_device(x.astype(np.int64), device) for x in targets))
 
 
-def read_batch(split: Split, rows: np.ndarray, ranks: Ranks, max_tokens: int, edit: Edit | None = None) -> RankBatch:
-    lengths = split.lengths(rows)
+def read_batch(
+    split: Split,
+    rows: np.ndarray,
+    ranks: Ranks,
+    max_tokens: int,
+    edit: Edit | None = None,
+    lengths: np.ndarray | None = None,
+) -> RankBatch:
+    """`lengths` are those of `rows`, if they are known."""
+    lengths = split.lengths(rows) if lengths is None else lengths
     cuts = split_batch(lengths, ranks.size, max_tokens)[ranks.rank]
     table = split.take(rows[cuts[0] : cuts[-1]])
     micro_batches = [table[start - cuts[0] : stop - cuts[0]] for start, stop in itertools.pairwise(cuts)]

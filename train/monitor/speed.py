@@ -27,11 +27,14 @@ class SpeedMeter:
         self._started = self._tokens = self._flops = self._seconds = self._waited = 0.0
         self._all_tokens, self._all_seconds, self._clock_started = 0, 0.0, time.perf_counter()
         self._steps_taken, self._steps_at_start = 0, steps_left
+        self._all_waited = 0.0
 
     def timed(self, batches: Iterable[RankBatch]) -> Iterator[RankBatch]:
         self._started = time.perf_counter()
         for batch in batches:
-            self._waited += time.perf_counter() - self._started
+            waited = time.perf_counter() - self._started
+            self._waited += waited
+            self._all_waited += waited
             yield batch
             self._started = time.perf_counter()
 
@@ -66,7 +69,8 @@ class SpeedMeter:
 
     def summary(self) -> str:
         in_steps = self._all_tokens / self._all_seconds
-        return f"{in_steps:,.0f} tokens/s in the steps, and {self._on_the_clock():,.0f} on the clock"
+        wait = f"{self._all_waited:,.1f} s ({self._all_waited / self._all_seconds:.1%}) waiting for data"
+        return f"{in_steps:,.0f} tokens/s in the steps, and {self._on_the_clock():,.0f} on the clock; {wait}"
 
 
 @contextmanager

@@ -105,7 +105,9 @@ class MaskedLmObjective(MaskedLmLoss):
         """With a count for each of this objective's losses. The loader's are of the masked tokens and the pairs."""
         return batch if self.scores_pairs else dataclasses.replace(batch, counts=[batch.counts[0], 0])
 
-    def read_batch(self, place: int, count: int, progress: float, ranks: Ranks, max_tokens: int) -> RankBatch:
+    def read_batch(
+        self, place: int, count: int, progress: float, ranks: Ranks, max_tokens: int, lengths: np.ndarray | None = None
+    ) -> RankBatch:
         longest = longest_row(self._short_rows, progress, self.seq_len)
 
         def edit(rows: pa.Table, places: np.ndarray) -> pa.Table:
@@ -116,7 +118,7 @@ class MaskedLmObjective(MaskedLmLoss):
             return cut_rows(rows, longest) if longest < self.seq_len else rows
 
         rows = self.rows_from(place, count)
-        return self.with_counts(loader.read_batch(self.shards.train, rows, ranks, max_tokens, edit))
+        return self.with_counts(loader.read_batch(self.shards.train, rows, ranks, max_tokens, edit, lengths))
 
     def _validation_batch(self, numbers: np.ndarray, ranks: Ranks, max_tokens: int) -> RankBatch:
         def edit(rows: pa.Table, places: np.ndarray) -> pa.Table:
