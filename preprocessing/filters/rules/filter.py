@@ -1,0 +1,75 @@
+"""A set of published rules as a filter. They were made for English, and so other languages pass unless asked for."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bertforge.preprocessing.filters.base import Dropped
+from bertforge.preprocessing.filters.languages import Detected, code_of, detected, inherit, is_among
+from bertforge.preprocessing.filters.rules.c4 import c4
+from bertforge.preprocessing.filters.rules.fineweb import fineweb
+from bertforge.preprocessing.filters.rules.gopher import gopher
+from bertforge.preprocessing.readers.documents import Document
+
+RULES: dict[str, Callable[[list[Document], Any, Counter[str]], list[Document | Dropped]]] = {
+    "gopher": gopher,
+    "c4": c4,
+    "fineweb": fineweb,
+}
+ALL = "all"
+_BATCH_CHARACTERS = 1 << 18  # whose arrays stay in the processor's cache
+
+
+def _batches(documents: Sequence[Document], chosen: list[int]) -> Iterator[list[int]]:
+    batch, size = [], 0
+    for index in chosen:
+        batch.append(index)
+        if (size := size + sum(map(len, documents[index]))) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _in_place_of(old: Document, new: Document | Dropped) -> Document | Dropped:
+    if new is old or isinstance(new, Dropped):
+        return new
+    inherit(new, old)
+    return Detected(new, old.guess) if isinstance(old, Detected) else new
+
+
+@dataclass(frozen=True)
+class RuleFilter:
+    name: str
+    keys: Any  # its section of the settings
+    languages: tuple[str, ...]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return asdict(self.keys) | {"rule_languages": list(self.languages)}
+
+    def _other_language(self, document: Document, stated: str) -> str | None:
+        """None if the rules judge it: it is in one of their languages, or in none that is clear."""
+        if ALL in self.languages:
+            return None
+        language: str | None = None if stated == "auto" else stated
+        if isinstance(document, Detected):
+            guess = document.guess
+            if is_among(guess.best, self.languages) and not (language and guess.scores[guess.best] < 0.65):
+                return None
+            language = guess.best if guess.is_credible else language
+        return None if language is None or is_among(language, self.languages) else language
+
+    def __call__(self, documents: Sequence[Document], language: str, notes: Counter[str]) -> list[Document | Dropped]:
+        if language == "auto" and ALL not in self.languages:
+            documents = detected(documents)
+        stated = code_of(language)
+        others = [self._other_language(document, stated) for document in documents]
+        notes.update(f"documents in {code} passed unjudged (rule_languages)" for code in others if code)
+        verdicts: list[Document | Dropped] = list(documents)
+        for batch in _batches(documents, [index for index, code in enumerate(others) if not code]):
+            judged = RULES[self.name]([documents[index] for index in batch], self.keys, notes)
+            for index, verdict in zip(batch, judged, strict=True):
+                verdicts[index] = _in_place_of(documents[index], verdict)
+        return verdicts
