@@ -39,7 +39,7 @@ def _candidates(name: str, earlier: list[str], word: str) -> list[str]:
         values = ["true", "false"]
     else:
         values = field.metadata["choices"] or (_paths(value) if is_text(field) else [])
-    return [f"{typed}={one}" for one in values]
+    return [f"{typed}={str(one).lower() if isinstance(one, bool) else one}" for one in values]
 
 
 def complete(words: list[str]) -> None:

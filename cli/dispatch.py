@@ -21,6 +21,7 @@ from bertforge.cli.invocation import describe
 from bertforge.cli.launch import launch
 from bertforge.cli.sweep import Sweep
 from bertforge.cli.unused_keys import hydra_warnings, warnings_for
+from bertforge.cli.urls import check_urls, refuse_credentials_in
 from bertforge.files import keys
 from bertforge.files.errors import UserError
 from bertforge.train.distributed.placement import RENDEZVOUS_VARIABLE
@@ -79,12 +80,14 @@ def _note_out_for_job_script(config: Config, settings: Any) -> None:
 def checked_settings(name: str, words: list[str]) -> Any:
     """Of a command that a job will run later."""
     settings = Config(name, parse_arguments(words)).settings()
+    check_urls(name, settings)
     keys.check(settings)
     return settings
 
 
 def _run(name: str, arguments: Arguments, config: Config, words: list[str]) -> None:
     settings = config.settings()
+    check_urls(name, settings, arguments.offline)
     warnings = _go_offline(settings) if arguments.offline else []
     keys.check(settings)
     warnings += [*_keep_runs_apart(settings), *config.outranked_groups(), *config.stale_references(settings)]
@@ -110,6 +113,7 @@ def dispatch(words: list[str], rank: int) -> None:
     if "--version" in words:
         print(f"bertforge {importlib.metadata.version('bertforge')}")
         return
+    refuse_credentials_in(word.partition("=")[::2] for word in words)  # before any error can repeat a word
     name = words[0]
     if name.startswith(("-sc", "--shell-completion")):
         complete(words[1:])
@@ -132,6 +136,7 @@ def dispatch(words: list[str], rank: int) -> None:
         launch(Sweep(name, arguments))
         return
     config = Config(name, arguments)
+    refuse_credentials_in(pair for layer in config.layers.all for pair in layer.values.items())
     if only_shows:
         show(name, arguments, config)
     elif "hydra.mode" in config.hydra_keys and config.hydra.mode == RunMode.MULTIRUN and not options.run:

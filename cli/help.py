@@ -65,7 +65,7 @@ def _command_help(name: str, config: Config, resolve: bool) -> str:
     for key, field, value in keys.walk(config.layers.schema.settings(_tree_to_show(config, resolve))):
         text = field.metadata["help"]
         if choices := field.metadata["choices"]:
-            text += f" ({' | '.join(map(str, choices))})"
+            text += f" ({' | '.join(str(as_typed(one)) for one in choices)})"
         default = as_typed(value)
         rows.append((f"{key}=", f"required: {text}") if default is None else (f"{key}={default}", text))
     lines = [f"  {left:<29} {right}" for left, right in [*rows, *_OPTIONS.items()]]

@@ -20,9 +20,11 @@ from bertforge.cli.commands import COMMANDS
 from bertforge.cli.config import Config
 from bertforge.cli.config_files import ConfigFiles, escaped, explaining_faults
 from bertforge.cli.schema import Schema, is_interpolated, is_text
+from bertforge.cli.urls import check_urls
 from bertforge.files import keys
 from bertforge.files.errors import UserError
 from bertforge.files.keys import flatten
+from bertforge.files.stores import is_url
 
 MOST_RUNS = 1000  # Slurm's usual limit on a job array
 _NEVER_SWEPT = ("out", "text", "wandb.notes", "wandb.name")  # a comma is part of these
@@ -89,6 +91,8 @@ class Sweep:
                 raise UserError("only Hydra's basic sweeper is supported. To search for values, use a W&B sweep.")
             in_files = {key.lstrip("+"): str(value) for key, value in (sweeper.params or {}).items()}
             self.folder = str(self.first.hydra.sweep.dir)
+        if is_url(self.folder):
+            raise UserError("hydra.sweep.dir takes no URL, as it holds the sweep's logs. Name a folder on a disk.")
         values = self._values(in_files) | typed
         if math.prod(map(len, values.values())) > MOST_RUNS:
             raise UserError(f"this sweep has over {MOST_RUNS:,} runs. Sweep fewer values at a time.")
@@ -117,6 +121,7 @@ class Sweep:
     def _job(self, number: int, chosen: dict[str, str], swept: list[str]) -> Job:
         config = Config(self.command, self._with(chosen), number, self.first)
         settings, written = config.settings(), flatten(config.tree(resolve=False))
+        check_urls(self.command, settings, self._arguments.offline)
         keys.check(settings)
         # The run is a command of its own, which knows nothing of the sweep. So it gets every ${...} resolved.
         resolved = {
@@ -134,7 +139,7 @@ class Sweep:
             outs = [_inside(out, job.name) for out, job in zip(outs, self.jobs, strict=True)]
         for out, job in zip(outs, self.jobs, strict=True):
             job.arguments.overrides["out"] = _spelt("out", out)
-        if "hydra.sweep.dir" not in self.first.hydra_keys:
+        if "hydra.sweep.dir" not in self.first.hydra_keys and not any(map(is_url, outs)):
             self.folder = os.path.commonpath([Path(out).expanduser().absolute().parent for out in outs])
         if Path(self.folder, "run.json").exists():
             raise UserError(f"{self.folder} holds a run, and a sweep needs a folder for its runs. Choose another out.")

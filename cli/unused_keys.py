@@ -5,9 +5,9 @@ that started it. Only the command line is looked at: a recipe holds keys for cas
 """
 
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
+from bertforge.files import stores
 from bertforge.preprocessing.settings import CorpusSettings, VocabSettings
 from bertforge.train.settings import OBJECTIVE_KEYS, FinetuneSettings, PretrainSettings, ProbeSettings, TrainSettings
 
@@ -139,7 +139,7 @@ def warnings_for(settings: Any, given: Collection[str]) -> Iterator[str]:
     if isinstance(settings, PretrainSettings):
         from bertforge.preprocessing.shards.format import finished_folders  # it imports Arrow
 
-        lengths = len(finished_folders(Path(settings.data).expanduser()))
+        lengths = len(finished_folders(stores.locate(settings.data, "data")))
         unused += _in_pretraining(settings, lengths)
         unused += _of_the_objective(settings)
         unused += _of_the_probe(settings.probe)

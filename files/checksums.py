@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
+from bertforge.files.stores import is_url
 from bertforge.files.text import read_json
 
 FORMAT_VERSION = 1
@@ -53,6 +54,8 @@ def _is_checkpoint(folder: Path) -> bool:
 def checked_source(name: str, setting: str, allow_pickle: bool = False) -> ModelSource:
     """The model or tokenizer that the user named. If it is a checkpoint, all its files are read, so call this once."""
     source, path = ModelSource(name, setting, allow_pickle), Path(name).expanduser()
+    if is_url(name):  # only tokenizers are taken from a store
+        return source
     folder = path.parent if path.is_file() else path
     if _is_checkpoint(folder):
         require_sound(folder, may_lack=_MOMENTS)  # only a resume needs them, so people delete them for the space

@@ -1,18 +1,23 @@
-"""A model or tokenizer, given as a folder or as a Hugging Face Hub name.
+"""A model or tokenizer, given as a folder, on a disk or in a store, or as a Hugging Face Hub name.
 
 A file counts as missing only if the Hub has said so, now or when the cache was filled. To take a failed download for a
 missing file would silently change the model: without its tokenizer_config.json, it may have another casing.
 """
 
+import atexit
 import logging
+import shutil
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bertforge.files import stores
 from bertforge.files.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_VOCABULARIES = ("vocab.txt", "tokenizer.json")  # which may be named in place of their folder
 _CONFIG = "config.json"  # every model has one
 # A cache that the first release filled has no word on these, and the jobs that rely on it must still run.
 _NOT_ALWAYS_CACHED = ("adapter_config.json", "special_tokens_map.json", "added_tokens.json", "modules.json")
@@ -61,19 +66,41 @@ class ModelSource:
     def __str__(self) -> str:
         return f"{self.setting}={self.name}"
 
+    @property
+    def is_folder(self) -> bool:
+        """Rather than a Hub name."""
+        return stores.is_url(self.name) or Path(self.name).expanduser().exists()
+
     def find(self, filename: str) -> Path | None:
         """The file's local path, after a download if need be; None if the source has no such file."""
-        local = Path(self.name).expanduser()
+        local = stores.locate(self.name, self.setting)
+        if isinstance(local, stores.Url):
+            return self._fetch(local, filename)
         if local.is_dir():
             # A run's folder stands for the model that it ended with.
             return next((path for path in (local / filename, local / "model" / filename) if path.is_file()), None)
         if local.is_file():
-            if local.name not in ("vocab.txt", "tokenizer.json"):
+            if local.name not in _VOCABULARIES:
                 raise UserError(f"{self} is a file. Name the folder that holds it.")
             return ModelSource(str(local.parent), self.setting).find(filename)
         if (local.parent != Path() and local.parent.is_dir()) or not _is_hub_name(self.name):
             raise UserError(f"{self}: no such folder. Name a folder or a Hugging Face Hub model.")
         return self._download(filename)
+
+    def _fetch(self, folder: stores.Url, filename: str) -> Path | None:
+        if folder.name in _VOCABULARIES and stores.exists(folder):
+            folder = folder.parent
+        if not (names := stores.names_in(folder)):
+            if stores.exists(folder):
+                raise UserError(f"{self} is a file. Name the folder that holds it.")
+            raise UserError(f"{self}: no such folder. Name a folder or a Hugging Face Hub model.")
+        for name in (filename, f"model/{filename}"):
+            if name.partition("/")[0] in names and stores.exists(folder / name):
+                copies = tempfile.mkdtemp(prefix="bertforge-")
+                atexit.register(shutil.rmtree, copies, ignore_errors=True)
+                stores.download(folder / name, copy := Path(copies, filename))
+                return copy
+        return None
 
     def _download(self, filename: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache

@@ -2,9 +2,9 @@
 
 import os
 
-from bertforge.files.errors import StoreError, UserError
+from bertforge.files.errors import StoreError
 from bertforge.files.remote.store import Store
-from bertforge.files.remote.urls import OFFLINE_VARIABLE, Url, require_library
+from bertforge.files.remote.urls import Url, require_library
 
 _CHOOSING_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
 # A forked process keeps its parent's unused: to free them would close connections that the parent still has open.
@@ -17,6 +17,10 @@ def _start(url: Url) -> Store:
         from bertforge.files.remote.s3 import S3Store
 
         return S3Store()
+    if url.scheme == "hf":
+        from bertforge.files.remote.datasets import HubStore
+
+        return HubStore()
     import fsspec
 
     try:
@@ -27,7 +31,5 @@ def _start(url: Url) -> Store:
 
 
 def store_of(url: Url) -> Store:
-    if os.environ.get(OFFLINE_VARIABLE):
-        raise UserError(f"offline=true allows no connection, and {url} needs one. Copy it to a disk first.")
     key = (os.getpid(), url.scheme, *map(os.environ.get, _CHOOSING_VARIABLES))
     return _started.get(key) or _started.setdefault(key, _start(url))

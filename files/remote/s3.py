@@ -91,10 +91,17 @@ class S3Store(Store):
     def stat(self, url: Url) -> Url | None:
         if not url.key:
             return None
-        with suppress(FileNotFoundError):
+        try:
             answer = self._call("head_object", url, Key=url.key)
-            return Url(url.scheme, url.path, answer["ContentLength"], _version(answer))
-        return None
+        except FileNotFoundError:
+            return None
+        except _Refused:
+            # This answer has no body to say why. A missing key gets it too, if only some prefixes may be listed.
+            listed = self._call("list_objects_v2", url, Prefix=url.key, MaxKeys=1).get("Contents", [])
+            if any(entry["Key"] == url.key for entry in listed):
+                raise
+            return None
+        return Url(url.scheme, url.path, answer["ContentLength"], _version(answer))
 
     async def _get(self, url: Url, start: int, stop: int | None) -> bytes:
         part = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}

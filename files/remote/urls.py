@@ -7,12 +7,11 @@ from pathlib import PurePosixPath
 
 from bertforge.files.errors import UserError
 
-OFFLINE_VARIABLE = "BERTFORGE_OFFLINE"
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*)://")
 _OTHER_SPELLINGS = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}  # (module, extra)
 # A secret key may hold slashes, so the password does not end at one.
-_USER = re.compile(r"://([^/@\s,]*|[^/@\s,:]*:(?!\d+/)[^@\s,]*)@")
+_USER = re.compile(r"://([^/@\s,]*|[^/@\s,:]*:(?!\d+/)[^@\s]*)@")
 _SIGNED = re.compile(
     r"(?i)://.*[?&](x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(signature|token|secret|password|key|key_?id|accessid)|sig)="
 )
@@ -29,6 +28,7 @@ class Url:
     path: str  # bucket/key, with no slash at the end
     size: int | None = field(default=None, compare=False, repr=False)
     version: str = field(default="", compare=False, repr=False)
+    commit: str = field(default="", compare=False, repr=False)  # on the Hub, one that has that version
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.path}"
@@ -102,10 +102,11 @@ def parse_url(given: str, setting: str) -> Url:
             "or download the files first."
         )
     if not re.fullmatch(r"[\w.-]+", url.bucket, re.ASCII):
-        raise UserError(f"{setting}={given} names no bucket. Write {url.scheme}://BUCKET/FOLDER.")
+        raise UserError(f"{setting} has a URL that names no bucket. Write {url.scheme}://BUCKET/FOLDER.")
     if url.scheme == "hf" and not re.match(r"datasets/[\w.-]+/[\w.-]+($|[@/])", url.path):
         raise UserError(
-            f"{setting}={given} names no data set. Write hf://datasets/OWNER/NAME, then any folder or glob."
+            f"{setting}={given} names no data set. Write hf://datasets/OWNER/NAME, then any folder or glob. "
+            "A model goes by its Hub name alone."
         )
     require_library(url, f"{setting}={given}")
     return url

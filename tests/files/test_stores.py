@@ -205,7 +205,12 @@ def test_a_refusal_is_not_retried_and_says_what_to_do(server, folder, monkeypatc
             use(stores.locate("s3://absent/x", "input"))
     with server.failing(kinds=["403"]), pytest.raises(StoreError, match="folder/x: access is denied"):
         stores.exists(folder / "x")
-    assert server.faults == {"403": 1}
+    assert server.faults == {"403": 2}  # the object, and then the listing
+    with server.failing(kinds=["403"], when=lambda request: request.method == "HEAD"):
+        assert not stores.exists(folder / "x")
+        server.put(folder / "x", "text")
+        with pytest.raises(StoreError, match="access is denied"):
+            stores.exists(folder / "x")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(StoreError, match=r"no S3 credentials were found\. Set AWS_ACCESS_KEY_ID"):

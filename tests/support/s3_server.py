@@ -30,7 +30,7 @@ class Logged(NamedTuple):
     headers: dict
 
 
-class _Quiet(WSGIRequestHandler):
+class Quiet(WSGIRequestHandler):
     def log(self, *arguments):
         pass
 
@@ -126,7 +126,7 @@ class S3Server:
 def s3_server():
     """Meanwhile its `variables` are in the environment, so this process and the commands that it starts reach it."""
     store = S3Server()
-    server = make_server("127.0.0.1", 0, store, threaded=True, request_handler=_Quiet)
+    server = make_server("127.0.0.1", 0, store, threaded=True, request_handler=Quiet)
     store.variables = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
         "AWS_DEFAULT_REGION": "us-east-1",

@@ -1,0 +1,83 @@
+"""The files that a user means by a file, a folder or a glob. The rules are the same on a disk and in a store."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from bertforge.files import stores
+from bertforge.files.errors import UserError
+from bertforge.files.remote.globs import find_objects
+from bertforge.files.stores import Location, Url
+
+_PACKED = r"(\.(gz|bz2|xz|zst))?"
+_NOTE = re.compile(
+    r"(?i)((readme|licen[cs]e|copying|notice|citation|changelog)([._-][a-z]{2})?(\.(md|txt|rst|html|cff))?"
+    rf"|sources\.md|index\.(txt|html?|json)|manifest\.json){_PACKED}"
+)
+_BOOKKEEPING = re.compile(
+    rf"""(?ix)
+    ( .*(md5|sha\d*|check)sums?(\.\w+)? | .*\.(md5|sha\d*|crc|sig|asc|idx|index|cdxj?|paths|torrent|lock)
+    | (.*[._-])?multistream-index\d*\.txt(-p\d+p\d+)? | .*-rss\.xml
+    | (dataset_infos?|dataset_dict|state|dumpstatus)\.json | _success | _(common_)?metadata | thumbs\.db | desktop\.ini
+    ){_PACKED}"""
+)
+_MOST_NOTES = 3  # with one name
+
+
+def _files_under(folder: Path, own: set[Path]) -> Iterator[Path]:
+    seen = set(own)
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        seen.add(Path(parent).resolve())
+        folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in seen)
+        yield from (Path(parent, name) for name in names if name[0] != ".")
+
+
+def _companions(files: list[Location]) -> list[Location]:
+    """The files that describe a corpus. Many files called notice or index, or mostly READMEs, are the corpus itself."""
+    notes = {file: re.split(r"[._-]", file.name.lower())[0] for file in files if _NOTE.fullmatch(file.name)}
+    counts = Counter(notes.values())
+    most = dict.fromkeys(("readme", "license", "licence"), max(len(files) // 2, _MOST_NOTES))  # one in each data set
+    few = [file for file, name in notes.items() if counts[name] <= most.get(name, _MOST_NOTES)]
+    return few + [file for file in files if _BOOKKEEPING.fullmatch(file.name)]
+
+
+def _named_by(path: Location, own: Collection[Location]) -> list[Location] | None:
+    """None if nothing has that name. A folder on a disk may be there, and empty."""
+    if isinstance(path, Url):
+        return [*find_objects(path, [folder for folder in own if isinstance(folder, Url)])] or None
+    matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    local = {folder.resolve() for folder in own if isinstance(folder, Path)}
+    found = [file for match in matches for file in (_files_under(match, local) if match.is_dir() else [match])]
+    return [*found] if matches else None
+
+
+def _full_name(file: Location) -> str:
+    return os.path.abspath(file) if isinstance(file, Path) else str(file)
+
+
+def find_files(
+    setting: str, inputs: list[str], own: Collection[Location] = ()
+) -> tuple[list[Location], list[Location]]:
+    """(files in sorted order, each once; their companions). Hidden files and the job's `own` are not part of a folder.
+
+    A store's files come with their sizes and versions, from a listing.
+    """
+    files: set[Location] = set()
+    companions: set[Location] = set()
+    for given in inputs:
+        path = stores.locate(given, setting)
+        if (found := _named_by(path, own)) is None:
+            raise UserError(f"{setting}={given}: no such file or folder. Name the corpus's file, folder or glob.")
+        companions.update(file for file in _companions(found) if file != path)
+        found = [file for file in found if file == path or file not in companions]
+        if odd := next((file for file in found if isinstance(file, Path) and not file.is_file()), None):
+            raise UserError(f"{odd}: not a regular file (a pipe or a broken link?). Save the text to a file first.")
+        if not any(map(stores.size_of, found)):
+            raise UserError(f"{setting}={given} is empty. Name a corpus that holds text.")
+        files.update(found)
+    unique = {stores.canonical(file): file for file in sorted(files, key=_full_name)}
+    # The companions are in the order of `Path`, which compares folder by folder.
+    return list(unique.values()), sorted(companions - files, key=lambda file: str(file).split("/"))
