@@ -46,8 +46,8 @@ class CleanSettings:
 
 @dataclass
 class CorpusSettings(FilterSettings):
-    input: list[str] = key([], "the corpus: a file, folder, glob or [list,of,them]")
-    out: str = key(REQUIRED, "the folder to write")
+    input: list[str] = key([], "the corpus: a file, folder, glob, URL or [list,of,them]")
+    out: str = key(REQUIRED, "the folder or URL to write")
     sources: dict[str, SourceSettings] = key(
         {}, "instead of input: sources.NAME.input, and optionally its .weight, .format, .text_field and so on"
     )
@@ -58,7 +58,7 @@ class CorpusSettings(FilterSettings):
     header: str = key("auto", "the line of a CSV file's header, or none; auto decides per file")
     clean: CleanSettings = field(default_factory=CleanSettings)
     skip_bad: bool = key(False, "count broken records and unreadable files and go on, instead of stopping")
-    scratch: str | None = key(None, "where temporary files go; null is inside out")
+    scratch: str | None = key(None, "the folder or URL for temporary files; null is inside out")
     workers: int | None = key(None, "worker processes; null uses every core", least=1)
     runner: str = key("local", "local, dask, or the name of another Beam runner, such as FlinkRunner")
     runner_options: list[str] = key([], "[--flag=value,...] for Beam, passed on as they are")
@@ -113,6 +113,9 @@ class PreprocessSettings(CorpusSettings):
 
 @dataclass
 class InspectSettings:
-    data: str = key(REQUIRED, "a folder written by `bertforge preprocess`")
+    data: str = key(REQUIRED, "a folder or URL written by `bertforge preprocess`")
     rows: int = key(3, "decoded rows to show", least=0)
+    sample_mb: float | None = key(
+        None, "measure on this much of each split; 0 is all; null is all on a disk, and 32 in a store", least=0
+    )
     json: bool = key(False, "print the statistics as JSON")

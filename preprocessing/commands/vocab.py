@@ -1,17 +1,17 @@
 """`bertforge vocab`: Beam workers count the words of a sample, from which a vocabulary is trained or extended."""
 
 import logging
-import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from bertforge.files import outputs
+from bertforge.files import outputs, stores
 from bertforge.files.checksums import checked_source
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
+from bertforge.files.stores import Location
 from bertforge.files.text import read_lines
 from bertforge.preprocessing.corpus.counts import ReadCounts
 from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
@@ -19,10 +19,14 @@ from bertforge.preprocessing.corpus.report import report_reading
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkPlanner
 from bertforge.preprocessing.execution import runners
+from bertforge.preprocessing.execution.journal import Journal
+from bertforge.preprocessing.execution.plans import Plan
+from bertforge.preprocessing.execution.scratch import temporary_folder
+from bertforge.preprocessing.execution.waves import run_stage
 from bertforge.preprocessing.filters.chain import chosen_filters
+from bertforge.preprocessing.pipeline.output import save_tokenizer
 from bertforge.preprocessing.settings import VocabSettings
 from bertforge.preprocessing.stages import word_counts
-from bertforge.preprocessing.stages.pipeline import Stages
 from bertforge.preprocessing.stages.word_counts import Characters
 from bertforge.preprocessing.tokenizer import extending, vocabulary
 from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS, Tokenizer
@@ -32,6 +36,7 @@ from bertforge.preprocessing.tokenizer.unspaced import LONGEST_WORD
 log = logging.getLogger(__name__)
 
 _UNSPACED_SHARE = 0.01  # of the characters, from which on a vocabulary segments
+_UNFINISHED = ".unfinished-vocabulary"  # in a store, marks the files beside it as free to replace
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class _Sample:
 def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> _Sample:
     """`tokenizer` finds the words. Each source counts by its weight, whatever its size."""
     runners.check_runner(settings)
+    filters = chosen_filters(settings)
     check_reading_keys(corpus := find_corpus(settings))
     sizes = [corpus.text_size(source) for source in range(len(corpus.source_names))]
     sample = min(settings.sample_mb * 1e6, sum(sizes))
@@ -67,14 +73,14 @@ def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> _Sample:
     ]
     shares = [round(share, 9) for share in wanted]
 
-    beside_out = Path(settings.out).expanduser().resolve().parent
-    parent = Path(settings.scratch).expanduser() if settings.scratch else beside_out
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".vocab-", dir=parent.absolute()) as folder:
-        planner = WorkPlanner(corpus, runners.worker_count(settings), Path(folder))
-        work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares, filters=chosen_filters(settings))
-        with runners.open_runner(settings, Path(folder)) as runner:
-            counted = Stages(runner, Path(folder)).run_waves("count", work, planner.waves, corpus.size)
+    out = stores.canonical(stores.locate(settings.out, "out"))
+    parent = stores.locate(settings.scratch, "scratch") if settings.scratch else out.parent
+    with temporary_folder(out if stores.is_remote(out) and not settings.scratch else parent, ".vocab-") as folder:
+        planner = WorkPlanner(corpus, runners.worker_count(settings), folder)
+        work = partial(word_counts.count_words, tokenizer=tokenizer, shares=shares, filters=filters)
+        with runners.open_runner(settings, folder) as runner:
+            run_stage(runner, journal := Journal(folder / "count"), lambda: Plan.of_corpus(work, planner))
+        counted = journal.in_order()
         paths, sources, read_counts, characters = zip(*counted, strict=True)
         weights = [max(shares[source], 1) for source in sources]
         words = word_counts.commonest_words(list(zip(paths, weights, strict=True)))
@@ -144,15 +150,24 @@ def _extended(settings: VocabSettings, name: str) -> Tokenizer:
     return tokenizer
 
 
+def _save(tokenizer: Tokenizer, out: Location) -> None:
+    if isinstance(out, Path):
+        with outputs.new_folder(out) as temporary:
+            tokenizer.save(temporary)
+        return
+    stores.write_bytes(out / _UNFINISHED, b"")
+    save_tokenizer(tokenizer, out)
+    stores.remove(out / _UNFINISHED)
+
+
 def run(settings: VocabSettings) -> None:
-    out = Path(settings.out).expanduser()
-    finished = (out / "tokenizer_config.json").is_file()
-    if not finished:
+    out = stores.locate(settings.out, "out")
+    finished = stores.exists(out / "tokenizer_config.json")
+    if not (finished or stores.exists(out / _UNFINISHED)):
         outputs.require_empty(out)
     tokenizer = _extended(settings, settings.extend) if settings.extend else _trained(settings)
     if not finished:
-        with outputs.new_folder(out) as temporary:
-            tokenizer.save(temporary)
+        _save(tokenizer, out)
         log.info("wrote a vocabulary of %d tokens to %s", len(tokenizer), out)
     elif load_tokenizer(ModelSource(str(out), "out")).fingerprint == tokenizer.fingerprint:
         log.info("%s already holds this vocabulary", out)

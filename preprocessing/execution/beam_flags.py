@@ -6,6 +6,8 @@ import logging
 from apache_beam.options import pipeline_options
 from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
 from apache_beam.runners import create_runner
+from apache_beam.runners.direct.direct_runner import SwitchingDirectRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.transforms.environments import DockerEnvironment
 
@@ -45,6 +47,12 @@ def _check_environment(name: str, runner: PortableRunner, options: PipelineOptio
             "files. Add --environment_type to runner_options: LOOPBACK for a job server on this machine, or else "
             "PROCESS, EXTERNAL or DOCKER with an --environment_config."
         )
+
+
+def asks_for_local_workers(name: str, flags: list[str]) -> bool:
+    """Beam would serve those from ports that are open to the network, so runner=local takes its place."""
+    mode = PipelineOptions(flags).view_as(pipeline_options.DirectOptions).direct_running_mode
+    return mode != "in_memory" and isinstance(create_runner(name), FnApiRunner | SwitchingDirectRunner)
 
 
 def check_flags(name: str, flags: list[str]) -> None:

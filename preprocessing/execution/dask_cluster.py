@@ -1,7 +1,7 @@
 """A Dask cluster for one job: the scheduler in the job's process, and a worker process for each core.
 
 Whoever can talk to Dask can run code as its owner. So every connection needs the TLS key that is made for the job, and
-lies in its private scratch folder, and Dask's plain HTTP pages are turned off.
+lies in a private folder, and Dask's plain HTTP pages are turned off.
 """
 
 import logging
@@ -11,6 +11,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from distributed import Scheduler, Security, SpecCluster
 
 from bertforge.files.errors import ResumableError
 from bertforge.files.processes import PARENT_VARIABLE, WORKER_VARIABLES
+from bertforge.files.stores import Location
 from bertforge.preprocessing.settings import DaskSettings
 
 log = logging.getLogger(__name__)
@@ -85,14 +87,17 @@ def _stop(processes: list[subprocess.Popen], patience: float) -> None:
 
 
 @contextmanager
-def dask_cluster(settings: DaskSettings, workers: int, scratch: Path) -> Iterator[tuple[str, Callable[[], None]]]:
+def dask_cluster(settings: DaskSettings, workers: int, scratch: Location) -> Iterator[tuple[str, Callable[[], None]]]:
     """(the scheduler's address, a check that raises once no worker is left)"""
     quieten()
     if settings.address:
         yield settings.address, lambda: None
         return
-    credentials, host = scratch / "dask.pem", _node_address() if settings.slurm else "127.0.0.1"
     with ExitStack() as stack:
+        if not isinstance(scratch, Path):  # the key stays out of a bucket, in a folder that Slurm's nodes share
+            private = tempfile.TemporaryDirectory(prefix=".bertforge-", dir=Path.cwd() if settings.slurm else None)
+            scratch = Path(stack.enter_context(private))
+        credentials, host = scratch / "dask.pem", _node_address() if settings.slurm else "127.0.0.1"
         _make_credentials(credentials)
         stack.callback(credentials.unlink)
         stack.enter_context(dask.config.set(closed_config(credentials)))

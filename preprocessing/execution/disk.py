@@ -51,11 +51,16 @@ def _held(folder: Path) -> int:
 def check_disk(tokens: int, settings: PreprocessSettings, tokenizer: Tokenizer, scratch: Scratch) -> str:
     """Returns what to tell the user, unless it is an error."""
     shards, temporary = bytes_needed(tokens, settings, tokenizer)
-    is_inside = scratch.built in scratch.work.parents
-    needed: Counter[int] = Counter()  # by file system
-    needed[scratch.built.stat().st_dev] += shards - _held(scratch.built)
-    needed[scratch.work.stat().st_dev] += temporary - (0 if is_inside else _held(scratch.work))
-    for folder, setting in ((scratch.built, f"out={settings.out}"), (scratch.work, f"scratch={settings.scratch}")):
+    is_inside = str(scratch.work).startswith(f"{scratch.built}/")
+    needed: Counter[int] = Counter()  # by file system; a store has no limit that we could see
+    folders: list[tuple[Path, str]] = []
+    if isinstance(scratch.built, Path):
+        needed[scratch.built.stat().st_dev] += shards - _held(scratch.built)
+        folders.append((scratch.built, f"out={settings.out}"))
+    if isinstance(scratch.work, Path):
+        needed[scratch.work.stat().st_dev] += temporary - (0 if is_inside else _held(scratch.work))
+        folders.append((scratch.work, f"scratch={settings.scratch}"))
+    for folder, setting in folders:
         need, free = needed[folder.stat().st_dev], shutil.disk_usage(folder).free
         if need > free and settings.check_disk:
             raise ResumableError(

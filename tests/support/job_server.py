@@ -7,7 +7,13 @@ from unittest import mock
 import grpc
 from apache_beam.runners.portability.local_job_service import LocalJobServicer
 
-from bertforge.preprocessing.execution.runners import _loopback_server
+
+def loopback_server(*arguments, create=grpc.server, **options):
+    """Beam's job server would listen on every interface."""
+    server = create(*arguments, **options)
+    listen = server.add_insecure_port
+    server.add_insecure_port = lambda address: listen(address.replace("[::]", "127.0.0.1"))
+    return server
 
 
 class NotingJobs(LocalJobServicer):
@@ -22,7 +28,7 @@ def note(event):
 
 
 note("start")
-with mock.patch.object(grpc, "server", _loopback_server):
+with mock.patch.object(grpc, "server", loopback_server):
     server = NotingJobs()
     server.start_grpc_server(int(sys.argv[sys.argv.index("--job-port") + 1]))
     threading.Event().wait()

@@ -15,6 +15,7 @@ from bertforge.files.errors import UserError
 from bertforge.preprocessing.commands import preprocess as shard_job
 from bertforge.preprocessing.corpus import work_items
 from bertforge.preprocessing.execution import journal
+from bertforge.preprocessing.pipeline import steps
 from bertforge.preprocessing.readers import sections
 from bertforge.preprocessing.settings import DaskSettings, PreprocessSettings, SourceSettings
 from bertforge.preprocessing.stages import scatter
@@ -23,7 +24,6 @@ from support.commands import BERTFORGE, bertforge, contents, environment, error_
 pytestmark = pytest.mark.slow
 
 WORDS = 30_000
-LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1"}
 FIRST_WORD, STOP, SUFFIX = 7, 5, 6
 
 
@@ -254,7 +254,7 @@ def test_a_job_goes_on_after_each_kill_and_ends_with_the_same_bytes(corpus, voca
                     if next(polls) % 5 == 0:  # reading the sockets is slow, and a server lives for seconds
                         listening |= {one.laddr.ip for one in own.net_connections("tcp") if one.status == "LISTEN"}
                     time.sleep(0.02)
-                assert listening and listening <= LOOPBACK
+                assert not listening
                 (own if victim == "job" else own.children()[0]).kill()
                 stderr = process.communicate(timeout=60)[1].decode()
             finally:
@@ -268,7 +268,7 @@ def test_a_job_goes_on_after_each_kill_and_ends_with_the_same_bytes(corpus, voca
 def test_a_job_that_an_older_release_left_unfinished_starts_afresh(corpus, vocab, tmp_path, monkeypatch, caplog):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(journal, "FORMAT_VERSION", journal.FORMAT_VERSION - 1)
-        patch.setattr(shard_job, "_write_shards", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setitem(steps.PLANS, "scatter", mock.Mock(side_effect=KeyboardInterrupt))
         preprocess(corpus, tmp_path, vocab)
     caplog.set_level("INFO", "bertforge")
     assert (preprocess(corpus, tmp_path, vocab) / "manifest.json").exists()
@@ -278,7 +278,7 @@ def test_a_job_that_an_older_release_left_unfinished_starts_afresh(corpus, vocab
 def test_a_changed_corpus_does_not_resume_from_the_old_ones_files(corpus, vocab, tmp_path, monkeypatch):
     (path := tmp_path / corpus.name).write_text('{"text": "the first one"}\n{"text": "the second one"}\n')
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shard_job, "_write_shards", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setitem(steps.PLANS, "scatter", mock.Mock(side_effect=KeyboardInterrupt))
         preprocess(path, tmp_path / "out", vocab)
     shutil.copy(corpus, path)
     assert contents(preprocess(path, tmp_path / "out", vocab)) == contents(preprocess(corpus, tmp_path / "new", vocab))
