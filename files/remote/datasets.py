@@ -19,7 +19,7 @@ from bertforge.files.remote.store import Store, is_transient, missing
 from bertforge.files.remote.urls import Url
 
 _NAME = re.compile(r"(?s)(datasets/([^/]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?)/?(.*)")
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS = 30
 
 
 class _Place(NamedTuple):

@@ -54,7 +54,7 @@ def _version(answer: dict[str, Any]) -> str:
 class S3Store(Store):
     def __init__(self) -> None:
         # The libraries' own retries would multiply ours.
-        config = {"read_timeout": 60, "max_pool_connections": 32, **conf.get("s3", {}).get("config_kwargs", {})}
+        config = {"read_timeout": 30, "max_pool_connections": 32, **conf.get("s3", {}).get("config_kwargs", {})}
         config["retries"] = {"total_max_attempts": 1}
         super().__init__(S3FileSystem(config_kwargs=config, skip_instance_cache=True, use_listings_cache=False))
         self.files.retries = 1
