@@ -17,7 +17,7 @@ TOKENIZER_KINDS = ("wordpiece", "bpe", "unigram", "bytelevel")
 
 @dataclass
 class SourceSettings:
-    input: list[str] = key([REQUIRED], "the source's file, folder, glob or [list,of,them]")
+    input: list[str] = key([REQUIRED], "the source's file, folder, glob, URL or [list,of,them]")
     weight: float | None = key(None, "its share of the training tokens, relative to the others'", least=1e-9)
     format: str | None = key(None, "its format; null takes the top-level format", choices=FORMATS)
     encoding: str | None = key(None, "its encoding; null takes the top-level encoding")
@@ -74,7 +74,7 @@ class VocabSettings(CorpusSettings):
         None, "turn é into e; null does so if lowercase does, unless segmenting or kind=bytelevel"
     )
     sample_mb: int = key(1000, "train on about this much text, drawn from the whole corpus", least=1)
-    extend: str | None = key(None, "instead of training, add words to this tokenizer: a folder or Hub name")
+    extend: str | None = key(None, "instead of training, add words to this tokenizer: a folder, URL or Hub name")
     new_words: int = key(1000, "with extend, how many of the corpus's words to add", least=1)
     words: str | None = key(None, "with extend and instead of a corpus, a file of the words to add")
     segment: bool | None = key(
@@ -84,7 +84,7 @@ class VocabSettings(CorpusSettings):
 
 @dataclass
 class PreprocessSettings(CorpusSettings):
-    tokenizer: str = key(REQUIRED, "a folder from `bertforge vocab`, a model folder or a Hub name")
+    tokenizer: str = key(REQUIRED, "a folder from `bertforge vocab`, a model folder, a URL or a Hub name")
     seq_len: list[int] = key([128], "most tokens in a row; [128,512] writes out/128 and out/512", least=8, most=32768)
     dupe_factor: int = key(5, "passes over the corpus, each with fresh pairs and masks", least=1, most=1000)
     seed: int = key(0, "fixes the pairs, masks, order and validation split", least=0, most=2**63 - 1)

@@ -149,6 +149,14 @@ def test_the_guide_to_checkpoints_runs(two_lengths, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_guide_to_beam_runs(corpus, vocab, tmp_path):
+    (tmp_path / "corpus.jsonl").write_text("".join(corpus.read_text().splitlines(keepends=True)[:20]))
+    shutil.copytree(vocab, tmp_path / "vocab")
+    run_examples((DOCS / "guides/beam.md").read_text(), tmp_path)
+    assert all(len(read_rows(tmp_path / f"data/{name}")) for name in ("shards", "edited"))
+
+
+@pytest.mark.slow
 def test_the_guide_to_objectives_runs(folder, shards):
     shutil.copytree(shards, folder / "data/shards")
     text = (DOCS / "guides/objectives.md").read_text()

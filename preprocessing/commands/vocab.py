@@ -138,7 +138,7 @@ def _extended(settings: VocabSettings, name: str) -> Tokenizer:
     if settings.words and (settings.input or settings.sources):
         raise UserError("both words= and a corpus are given. Give one: the words, or a corpus to find them in.")
     if settings.words:
-        words = extending.listed_words(list(read_lines(Path(settings.words).expanduser())), base)
+        words = extending.listed_words(list(read_lines(stores.locate(settings.words, "words"))), base)
     else:
         sample = _count_words(settings, base)
         sample.report("A new vocabulary, with segment=true, would keep them")

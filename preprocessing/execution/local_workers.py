@@ -26,6 +26,10 @@ class LocalWorkers:
         self._idle: queue.SimpleQueue[tuple[subprocess.Popen, Connection]] = queue.SimpleQueue()
         self.failure: BaseException | None = None
 
+    @property
+    def started(self) -> int:
+        return len(self._processes)
+
     def start(self, count: int) -> None:
         """Call it from the main thread: a worker ends when the thread that started it does."""
         environment = {**os.environ, **WORKER_VARIABLES, PARENT_VARIABLE: str(os.getpid())}

@@ -66,7 +66,7 @@ def _run_locally(workers: LocalWorkers | None, count: int, flags: list[str], nam
 
 
 def _run_with_workers(workers: LocalWorkers, count: int, flags: list[str], name: str, orders: list[bytes]) -> None:
-    if len(orders) == 1:  # a small job is done before a process would have started
+    if len(orders) == 1 and not workers.started:  # a small job is done before a process would have started
         return _run_locally(None, 1, flags, name, orders)
 
     def check() -> None:
