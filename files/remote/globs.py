@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from bertforge.files.remote.clients import store_of
 from bertforge.files.remote.urls import Url
@@ -29,10 +29,10 @@ def _matched_depths(pattern: Sequence[str], names: Sequence[str]) -> set[int]:
     return depths
 
 
-def _matching(folder: Url, pattern: Sequence[str], own: Collection[Url]) -> Iterator[Url]:
+def _sifted(files: Iterable[Url], folder: Url, pattern: Sequence[str], own: Collection[Url]) -> Iterator[Url]:
     """As on a disk, a file comes once for each match that holds it."""
     inner = [one for one in own if one.is_relative_to(folder) and one != folder]
-    for file in store_of(folder).walk(folder, _WILDCARD.split(pattern[0])[0] if pattern else ""):
+    for file in files:
         if not any(map(file.is_relative_to, inner)):
             names = file.path[len(folder.path) + 1 :].split("/")
             yield from (file for depth in _matched_depths(pattern, names) if not any(map(_is_hidden, names[depth:])))
@@ -40,12 +40,16 @@ def _matching(folder: Url, pattern: Sequence[str], own: Collection[Url]) -> Iter
 
 def find_objects(url: Url, own: Collection[Url] = ()) -> list[Url]:
     """A name with wildcards is first tried as it stands. Files in the folders `own` are left out of other folders."""
-    file = store_of(url).stat(url)
+    store = store_of(url)
+    inside: Iterable[Url]
+    if wildcard := _WILDCARD.search(url.path):
+        folder, _, start = url.path[: wildcard.start()].rpartition("/")
+        listed = list(store.walk(Url(url.scheme, folder), start))
+        if not (named := [file for file in listed if file.is_relative_to(url)]):
+            return list(_sifted(listed, Url(url.scheme, folder), url.path[len(folder) + 1 :].split("/"), own))
+        file, inside = next((one for one in named if one == url), None), (one for one in named if one != url)
+    else:
+        file, inside = store.stat(url), store.walk(url)
     if file and file.size:  # some programs mark a folder with an empty object
         return [file]
-    if found := list(_matching(url, [], own)) or ([file] if file else []):
-        return found
-    if not (wildcard := _WILDCARD.search(url.path)):
-        return []
-    folder = url.path[: wildcard.start()].rpartition("/")[0]
-    return list(_matching(Url(url.scheme, folder), url.path[len(folder) + 1 :].split("/"), own))
+    return list(_sifted(inside, url, [], own)) or ([file] if file else [])

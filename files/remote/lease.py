@@ -13,6 +13,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -27,9 +28,9 @@ RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 60.0
 
 
 def _machine() -> str:
-    """Containers may share a host name, and not see each other's processes."""
+    """The same for processes that can see each other. Machines and containers may share a host name."""
     with suppress(OSError):
-        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
 
 
