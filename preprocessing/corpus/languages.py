@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import sentencex
 
+from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.readers.documents import Document, gaps_of
 
 _SAMPLE_CHARACTERS, _SAMPLE_PLACES = 3000, 12
@@ -21,17 +22,19 @@ def detect_language(documents: Sequence[Document]) -> str:
     return py3langid.classify(" ".join(paragraphs[at][: _SAMPLE_CHARACTERS // len(chosen)] for at in chosen))[0]
 
 
+def _sentences_of(paragraph: str, language: str) -> list[str]:
+    sentences = sentencex.segment(language, paragraph)
+    for at in range(len(sentences) - 1, 0, -1):
+        # A cut between two letters or digits would change the tokens, and is no sentence end anyway.
+        if sentences[at - 1][-1:].isalnum() and sentences[at][:1].isalnum():
+            sentences[at - 1] += sentences.pop(at)
+    return sentences
+
+
 def split_sentences(document: Document, language: str) -> list[str]:
     sentences: list[str] = []
     for paragraph in document:
-        before = " "
-        for sentence in sentencex.segment(language, paragraph):
-            # A cut between two letters or digits would change the tokens, and is no sentence end anyway.
-            if before.isalnum() and sentence[:1].isalnum():
-                sentences[-1] += sentence
-            else:
-                sentences.append(sentence)
-            before = sentence[-1:]
+        sentences += _sentences_of(paragraph, language)
     return sentences
 
 
@@ -40,12 +43,13 @@ def split_spaced_sentences(document: Document, language: str) -> list[str]:
     sentences, space = [], ""
     for gap, paragraph in zip(gaps_of(document), document, strict=True):
         space += gap
-        parts = split_sentences([paragraph], language)
+        parts = _sentences_of(paragraph, language)
         for part in parts if "".join(parts) == paragraph else [paragraph]:  # no character may be lost
             if text := part.rstrip():
                 sentences.append(space + text)
-                space = ""
-            space += part[len(text) :]
+                space = part[len(text) :]
+            else:
+                space += part
     return sentences
 
 
@@ -53,24 +57,23 @@ def has_chinese_words(language: str) -> bool:
     return language not in _NOT_SEGMENTED
 
 
-def word_continuations(characters: np.ndarray, sentence_bounds: np.ndarray) -> np.ndarray:
-    """The tokens that continue a Chinese word. `characters` has each token's Han character, or 0 if it is none.
+def word_continuations(places: np.ndarray, characters: np.ndarray, sentence_bounds: np.ndarray) -> np.ndarray:
+    """Of the `places` that hold Han `characters`, given as code points, those that continue a Chinese word.
 
     BERT makes a token of each Han character, so the words can be found after tokenizing and the ids stay as they are.
     """
-    places = np.flatnonzero(characters)
     opens_run = np.ones(len(places), bool)
     opens_run[1:] = np.diff(places) > 1
-    opens_run |= sentence_bounds[np.searchsorted(sentence_bounds, places)] == places
+    opens_run[np.searchsorted(places, sentence_bounds[sentence_bounds <= places.max(initial=-1)])] = True
     if opens_run.all():
         return places[:0]
     import rjieba
 
-    spaced = np.insert(characters[places], np.flatnonzero(opens_run), ord(" "))
+    spaced = np.insert(characters, np.flatnonzero(opens_run), ord(" "))
     text, starts_word = spaced.tobytes().decode("utf-32-le"), np.zeros(len(spaced) + 1, bool)
     start = 0
     while start < len(text):  # in parts, as each word comes back as an object
         stop = text.find(" ", start + (1 << 18)) % (len(text) + 1)
-        starts_word[start + np.cumsum([0, *map(len, rjieba.cut(text[start:stop]))])] = True
+        starts_word[start + offsets_of(np.fromiter(map(len, rjieba.cut(text[start:stop])), np.int64))] = True
         start = stop
     return places[~starts_word[:-1][spaced != ord(" ")]]

@@ -6,21 +6,24 @@ a token after a bracket or a line break has no space in front, and nor has any t
 
 import re
 import unicodedata
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from bertforge.preprocessing.corpus import languages
-from bertforge.preprocessing.ragged import offsets_of, take_ranges
+from bertforge.preprocessing.ragged import look_up, offsets_of, take_ranges
 from bertforge.preprocessing.tokenizer.unspaced import HAN, SCRIPTS
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
 
-# A character that is _ALONE opens a word, and so does the one after it.
-_ALONE, _SPACE, _LETTER, _KATAKANA, _MARK, _HAN = range(6)
+# A character that is _ALONE opens a word, and so does the one after it. A token may begin with _PART of a character.
+_ALONE, _SPACE, _LETTER, _KATAKANA, _MARK, _HAN, _PART = range(7)
 _HAN_PATTERN, _KATAKANA_PATTERN = re.compile(f"[{HAN}]"), re.compile("[\u30a1-\u30fa\u30fc-\u30ff]")
 _UNSPACED_PATTERN = re.compile(f"[{SCRIPTS}\u3041-\u309f]")  # with no dictionary, each whole token is a word
 _JOINERS = "\u200c\u200d"
 
 
+@cache
 def _class_of(character: str) -> int:
     if character == " ":
         return _SPACE
@@ -34,42 +37,75 @@ def _class_of(character: str) -> int:
 
 
 def _classes(characters: np.ndarray) -> np.ndarray:
-    table = np.zeros(characters.max() + 1, np.uint8)
-    table[characters] = 1
-    seen = np.flatnonzero(table)
-    table[seen] = [_class_of(chr(code)) for code in seen]
+    seen = np.zeros(characters.max(initial=0) + 1, bool)
+    seen[characters] = True
+    table = np.zeros(len(seen), np.uint8)
+    table[seen] = [_class_of(chr(code)) for code in np.flatnonzero(seen).tolist()]
     return table[characters]
+
+
+class _Edges(NamedTuple):
+    """By id or by token: the classes of its first character and of its last."""
+
+    first: np.ndarray
+    last: np.ndarray
+
+
+@lru_cache(maxsize=1)
+def _edges_by_id(tokenizer: WholeTextTokenizer) -> _Edges:
+    """A token with Han or with a part of a character says little alone, and gets _PART."""
+    edges = []
+    for spelling in tokenizer.spellings:
+        text = spelling.decode(errors="replace")
+        is_clear = text and (text.isascii() or not ("\ufffd" in text or _HAN_PATTERN.search(text)))
+        edges.append((_class_of(text[0]), _class_of(text[-1])) if is_clear else (_PART, _PART))
+    return _Edges(*np.array(edges, np.uint8).T.copy())
+
+
+def _read_out(
+    ids: np.ndarray, document_bounds: np.ndarray, language: str, tokenizer: WholeTextTokenizer
+) -> tuple[_Edges, np.ndarray]:
+    """From the text that they spell: the tokens' edges, and which start inside a character or a Chinese word."""
+    spelt, spelt_offsets = tokenizer.spelling_table
+    sizes = spelt_offsets[1:][ids] - spelt_offsets[ids]
+    data, firsts = take_ranges(spelt, spelt_offsets[ids], sizes), offsets_of(sizes)
+    opens_character = data & 0xC0 != 0x80
+    places = offsets_of(opens_character)[firsts]  # of the tokens, in characters
+    characters = np.frombuffer(data.tobytes().decode().encode("utf-32-le"), np.uint32)
+    classes = np.append(_classes(characters), np.uint8(_ALONE))
+    is_inside = ~opens_character[firsts[:-1]]
+    if languages.has_chinese_words(language):
+        in_word, han = np.zeros(len(classes), bool), np.flatnonzero(classes == _HAN)
+        in_word[languages.word_continuations(han, characters[han], places[document_bounds])] = True
+        is_inside |= in_word[places[:-1]]
+    return _Edges(classes[places[:-1]], classes[places[1:] - 1]), is_inside
 
 
 def word_starts(
     ids: np.ndarray, document_bounds: np.ndarray, language: str, tokenizer: WholeTextTokenizer
 ) -> np.ndarray:
     """By token. `ids` are whole documents, and so spell whole characters."""
-    if not len(ids):
-        return np.zeros(0, bool)
-    spelt, spelt_offsets = tokenizer.spelling_table
-    sizes = np.diff(spelt_offsets)[ids]
-    data, firsts = take_ranges(spelt, spelt_offsets[ids], sizes), offsets_of(sizes)
-    opens_character = data & 0xC0 != 0x80
-    places = offsets_of(opens_character)[firsts]  # of the tokens, in characters
-    try:
-        characters = np.frombuffer(data.tobytes().decode().encode("utf-32-le"), np.uint32)
-    except UnicodeDecodeError:  # the vocabulary lacks a byte, of which the report warns
-        return tokenizer.starts_word[ids] | np.isin(np.arange(len(ids)), document_bounds)
-    classes = np.append(_classes(characters), np.uint8(_ALONE))
+    first, last = (look_up(table, ids) for table in _edges_by_id(tokenizer))
+    continues, is_read = np.zeros(len(ids), bool), first == _PART
+    # Only the unclear tokens are spelt out, each run of them with a clear one on either side.
+    is_read[1:] |= first[:-1] == _PART
+    is_read[:-1] |= first[1:] == _PART
+    if len(read := np.flatnonzero(is_read)):
+        try:
+            edges, continues[read] = _read_out(ids[read], np.searchsorted(read, document_bounds), language, tokenizer)
+        except UnicodeDecodeError:  # the vocabulary lacks a byte, of which the report warns
+            return tokenizer.starts_word[ids] | np.isin(np.arange(len(ids)), document_bounds)
+        first[read], last[read] = edges
 
-    own, before = classes[places[:-1]], classes[places[:-1] - 1]
-    continues = ~opens_character[firsts[:-1]] | (own == _MARK)
-    continues |= (own == _LETTER) & ((before == _LETTER) | (before == _MARK))
-    continues |= (own == _KATAKANA) & (before == _KATAKANA)
+    own, before = first[1:], last[:-1]
+    continues[1:] |= (own == _MARK) | ((own == _KATAKANA) & (before == _KATAKANA))
+    continues[1:] |= (own == _LETTER) & ((before == _LETTER) | (before == _MARK))
     # A space that is a token of its own belongs to the next word, like the space at the front of a token.
-    continues[1:] |= (sizes[:-1] == 1) & (own[:-1] == _SPACE) & (own[1:] != _SPACE)
-    if languages.has_chinese_words(language):
-        in_word, han = np.zeros(len(classes), bool), np.where(classes[:-1] == _HAN, characters, 0)
-        in_word[languages.word_continuations(han, places[document_bounds])] = True
-        continues |= in_word[places[:-1]]
+    spaces = np.flatnonzero((before == _SPACE) & (own != _SPACE))
+    spelt_offsets = tokenizer.spelling_table[1]
+    continues[spaces[spelt_offsets[1:][ids[spaces]] - spelt_offsets[ids[spaces]] == 1] + 1] = True
 
-    is_special = ~tokenizer.is_ordinary[ids]
+    is_special = ~look_up(tokenizer.is_ordinary, ids)
     starts = ~continues | is_special
     starts[1:] |= is_special[:-1]
     starts[document_bounds[document_bounds < len(ids)]] = True

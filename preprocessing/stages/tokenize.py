@@ -23,7 +23,10 @@ from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
 
 BLOCK_BYTES = 1 << 24
+# What an object takes beside its text, in bytes of text that cost as much memory.
+_DOCUMENT_BYTES, _SENTENCE_BYTES = 32, 8
 _NAMES = pa.schema({"id": pa.string(), "url": pa.string()})
+_IDS_A_COUNT = 1 << 19  # bincount copies them to eight bytes each
 _LINE_CHARACTERS = 120  # that tell one repeated line from another
 
 
@@ -47,7 +50,8 @@ def _blocks(item: WorkItem, filters: Sequence[Filter], result: Tokenized, keeps_
         sentences = pa.array([sentence for document in split for sentence in document], pa.large_string())
         result.languages[language] += sentences.nbytes
         block.append(_Text(file.index, language, documents, sentences, list(map(len, split))))
-        if (size := size + sentences.nbytes) >= BLOCK_BYTES:
+        size += sentences.nbytes + _DOCUMENT_BYTES * len(documents) + _SENTENCE_BYTES * len(sentences)
+        if size >= BLOCK_BYTES:
             yield block
             block, size = [], 0
     if block:
@@ -73,12 +77,15 @@ def _by_sentence(block: list[_Text], sentences: pa.Array, tokenizer: BertStyleTo
     with_unknown = np.unique(np.searchsorted(sentence_bounds, np.flatnonzero(ids == tokenizer.unk), side="right") - 1)
     _count_overlong(sentences.take(with_unknown), tokenizer, result)
 
-    continues = ~tokenizer.starts_word[ids]
+    continues = ragged.look_up(~tokenizer.starts_word, ids)
     result.words += len(ids) - int(np.count_nonzero(continues))
-    characters = tokenizer.han_characters[ids]
-    sizes = np.diff(sentence_bounds[ragged.offsets_of(np.array([len(text.sentences) for text in block]))])
-    characters[np.repeat([not languages.has_chinese_words(text.language) for text in block], sizes)] = 0
-    continues[languages.word_continuations(characters, sentence_bounds)] = True
+    text_bounds = sentence_bounds[ragged.offsets_of(np.array([len(text.sentences) for text in block]))]
+    is_han = tokenizer.han_characters > 0
+    for text, start, stop in zip(block, text_bounds[:-1], text_bounds[1:], strict=True):
+        if languages.has_chinese_words(text.language):
+            places = start + np.flatnonzero(ragged.look_up(is_han, ids[start:stop]))
+            own_bounds = sentence_bounds[slice(*np.searchsorted(sentence_bounds, [start, stop]))]
+            continues[languages.word_continuations(places, tokenizer.han_characters[ids[places]], own_bounds)] = True
     return _Encoded(ids, sentence_bounds, continues)
 
 
@@ -121,12 +128,14 @@ def _tokenize_block(
     result.sentences += int(sentence_counts.sum())
     result.one_sentence_documents += int(np.count_nonzero(sentence_counts == 1))
     result.read_counts.dropped["documents with no token"] += len(sentence_counts) - len(filled)
-    result.counts += np.bincount(ids, minlength=len(tokenizer))
+    for at in range(0, len(ids), _IDS_A_COUNT):
+        result.counts += np.bincount(ids[at : at + _IDS_A_COUNT], minlength=len(tokenizer))
     documents = [document for text in block for document in text.documents]
     for index in filled[hashes < sampled * 2.0**64]:  # by content, so that workers do not matter
         result.sampled_lines.update({paragraph[:_LINE_CHARACTERS] for paragraph in documents[index]})
         result.sampled_documents += 1
-    marked = ids.astype(marked_dtype(tokenizer)) << 1 | continues
+    marked = np.left_shift(ids, 1, dtype=marked_dtype(tokenizer))
+    marked |= continues
     names = [[name(documents[index]) for index in filled] for name in (id_of, url_of)]
     return ragged.to_arrow(marked, sentence_lengths[sentence_lengths > 0]), pa.record_batch(names, schema=_NAMES)
 

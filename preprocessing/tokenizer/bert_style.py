@@ -17,14 +17,14 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from bertforge.files.outputs import write_text
-from bertforge.preprocessing.ragged import offsets_of, take_ranges
-from bertforge.preprocessing.tokenizer.bulk import Words, encode_each, without_added_tokens
+from bertforge.preprocessing.tokenizer import bulk
+from bertforge.preprocessing.tokenizer.bulk import encode_each, without_added_tokens
 from bertforge.preprocessing.tokenizer.encoding import PLAIN_CLASS, SPECIAL_TOKENS, Tokenizer
 from bertforge.preprocessing.tokenizer.template import bert_processing, bert_template
 from bertforge.preprocessing.tokenizer.unspaced import HAN, LONGEST_WORD, segmenter
+from bertforge.preprocessing.tokenizer.words import Words, bert_words
 
 CONTINUATION, WORD_START = "##", "▁"
-_MOST_SOUGHT = 1000  # added tokens in one regular expression
 
 
 def _pre_tokenizer(model: Any, segments: bool) -> Any:
@@ -67,15 +67,10 @@ def wordpiece(tokens: Sequence[str]) -> models.WordPiece:
 def _may_find_added_token(backend: tokenizers.Tokenizer, texts: pa.Array) -> bool:
     added = backend.get_added_tokens_decoder().values()
     sought = [token for token in added if not (token.special and backend.encode_special_tokens)]
-    if len(sought) > _MOST_SOUGHT or any(token.normalized for token in sought):
+    if len(sought) > bulk.MOST_SOUGHT or any(token.normalized for token in sought):
         return True
     pattern = "|".join(re.escape(token.content) for token in sought)
-    return bool(sought) and bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
-
-
-def _split_at_spaces(texts: pa.Array) -> Words:
-    words = pc.split_pattern(texts, " ")
-    return Words(words.values, words.offsets.to_numpy())
+    return bool(sought) and bool(bulk.matches(texts, pattern).any())
 
 
 class BertStyleTokenizer(Tokenizer):
@@ -124,10 +119,10 @@ class BertStyleTokenizer(Tokenizer):
         """Some of the characters that are always words of their own, for a regular expression's brackets."""
         return "!-/:-@\\[-`{-~" + (HAN if self.normalization["tokenize_chinese_chars"] else "")
 
-    def _spaced(self, words: pa.Array) -> pa.Array:
+    def _words(self, texts: pa.Array) -> Words:
         """Does cheaply a part of what the tokenizer would do, so that "Word," and "word." share their "word"."""
-        words = pc.ascii_lower(words) if self.normalization["do_lower_case"] else words
-        return pc.replace_substring_regex(words, f"[{self._apart}]", r" \0 ")
+        texts = pc.ascii_lower(texts) if self.normalization["do_lower_case"] else texts
+        return bert_words(texts, self.normalization["tokenize_chinese_chars"])
 
     @cached_property
     def _word_cutter(self) -> Any:
@@ -137,12 +132,7 @@ class BertStyleTokenizer(Tokenizer):
         return [word for word, _ in self._word_cutter.pre_tokenize_str(self.backend.normalizer.normalize_str(text))]
 
     def count_words(self, texts: pa.Array) -> Iterator[tuple[str, int]]:
-        words = _split_at_spaces(texts)
-        counts = np.bincount(words.which, minlength=len(words.distinct))
-        parts = pc.split_pattern(self._spaced(words.distinct), " ")
-        table = pa.table({"part": parts.values, "count": np.repeat(counts, np.diff(parts.offsets.to_numpy()))})
-        summed = table.group_by("part", use_threads=False).aggregate([("count", "sum")])
-        for part, count in zip(summed["part"].to_pylist(), summed["count_sum"].to_pylist(), strict=True):
+        for part, count in self._words(texts).counted():
             is_plain = part.isascii() and part.isalnum() and len(part) <= LONGEST_WORD
             for word in [part] if is_plain else self.words_of(part):
                 yield word, count
@@ -171,27 +161,32 @@ class BertStyleTokenizer(Tokenizer):
         backend.encode_special_tokens = True
         return backend
 
-    def _encode_words(self, words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        """A call costs more than a word, so plain words go in long lines, whose ids show where each word starts."""
+    @cached_property
+    def _plain_backend(self) -> tokenizers.Tokenizer:
+        """For ASCII letters and digits that are in the right case already. It takes half the time."""
+        backend = without_added_tokens(self.backend)
+        backend.normalizer = None
+        if self.is_wordpiece and not self.segments:
+            backend.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(" ")
+        return backend
+
+    def _encode_words(self, words: pa.Array) -> bulk.Encoded:
+        """Plain words need nothing but a space between them, as their ids show where each starts."""
         is_plain = pc.ascii_is_alnum(words).to_numpy(zero_copy_only=False)
-        plain = words.filter(is_plain).to_pylist()
-        lines = [" ".join(plain[at : at + 256]) for at in range(0, len(plain), 256)]
-        ids, _ = encode_each(pa.array(lines, words.type), self._bare_backend, self.dtype)
+        plain = words.filter(is_plain)
+        ids, _ = encode_each(bulk.in_lines(plain, " "), self._plain_backend, self.dtype)
         starts = np.flatnonzero(self.starts_word[ids])
         if len(starts) != len(plain):  # a word was segmented, or has an unknown letter under BPE or Unigram
             return encode_each(words, self._bare_backend, self.dtype)
-        other_ids, other_lengths = encode_each(words.filter(~is_plain), self._bare_backend, self.dtype)
-        lengths = np.append(np.diff(starts, append=len(ids)), other_lengths)
-        places = np.where(is_plain, np.cumsum(is_plain), len(plain) + np.cumsum(~is_plain)) - 1
-        return take_ranges(np.append(ids, other_ids), offsets_of(lengths)[places], lengths[places]), lengths[places]
+        others = bulk.encode_in_lines(words.filter(~is_plain), self._bare_backend, self.dtype)
+        return bulk.interleaved(is_plain, (ids, np.diff(starts, append=len(ids))), others)
 
     def _encode(self, texts: pa.Array, backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         """Only an added token can span a space or a punctuation mark, so each distinct word is tokenized once."""
         if _may_find_added_token(backend, texts):
             return encode_each(texts, backend, self.dtype)
-        words = _split_at_spaces(texts)
-        parts = _split_at_spaces(self._spaced(words.distinct))
-        return words.spread(*parts.spread(*self._encode_words(parts.distinct)))
+        words = self._words(texts)
+        return words.spread(*self._encode_words(words.distinct))
 
     def decode(self, ids: Sequence[int]) -> str:
         spelt = ((self.tokens[index], self.starts_word[index]) for index in ids)

@@ -1,20 +1,22 @@
-"""Tokenizing much text at once. Most of a corpus repeats a few words, so each distinct one is tokenized only once."""
+"""Handing much text to `tokenizers`, in calls that are neither too many nor too large."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tokenizers
 
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.ragged import offsets_of, take_ranges
 
+Encoded = tuple[np.ndarray, np.ndarray]  # all the texts' ids end to end, and each text's length
+
 _TEXTS_A_CALL, _BYTES_A_CALL = 1 << 12, 1 << 19  # an Encoding is far larger than its ids
 _PARTING, _WORDS_A_LINE = "\U0010ffff", 256  # Unicode keeps this code point out of all text
-# Unicode's White_Space, as `tokenizers` knows it. Python's `isspace` takes four more characters.
-_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+MOST_SOUGHT = 1000  # added tokens in one regular expression
 
 
 def added_tokens_of(backend: tokenizers.Tokenizer) -> list[tokenizers.AddedToken]:
@@ -46,6 +48,15 @@ def bytes_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def texts_at(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    """The reverse of `bytes_of`."""
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+
+
 def _in_calls(texts: pa.Array) -> list[pa.Array]:
     """Parts that are small enough to hand to the library."""
     offsets = bytes_of(texts)[1]
@@ -54,8 +65,7 @@ def _in_calls(texts: pa.Array) -> list[pa.Array]:
     return [texts[start:stop] for start, stop in itertools.pairwise(cuts.tolist())]
 
 
-def encode_each(texts: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    """All the texts' ids end to end, and each text's length."""
+def encode_each(texts: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> Encoded:
     ids: list[np.ndarray] = [np.zeros(0, dtype)]
     lengths = [np.zeros(0, np.int64)]
     for part in _in_calls(texts):
@@ -65,32 +75,53 @@ def encode_each(texts: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> 
     return np.concatenate(ids), np.concatenate(lengths)
 
 
-def encode_in_lines(words: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    """As `encode_each`. A text costs more than a word, so the words go in long lines, with a token between them."""
+def in_lines(words: pa.Array, parting: str) -> pa.Array:
+    """A text costs the library more than a word does."""
+    lines = pa.LargeListArray.from_arrays([*range(0, len(words), _WORDS_A_LINE), len(words)], words)
+    return pc.binary_join(lines, pa.scalar(parting, words.type))
+
+
+def encode_in_lines(words: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> Encoded:
+    """As `encode_each`, with the words in long lines and a token between them."""
     parting = without_added_tokens(backend)
     parting.add_tokens([*added_tokens_of(backend), tokenizers.AddedToken(_PARTING, normalized=False)])
     parting.encode_special_tokens = backend.encode_special_tokens
-    listed = words.to_pylist()
-    lines = [_PARTING.join(listed[at : at + _WORDS_A_LINE]) + _PARTING for at in range(0, len(listed), _WORDS_A_LINE)]
-    ids, _ = encode_each(as_array(lines), parting, np.uint32)
+    ids, line_lengths = encode_each(in_lines(words, _PARTING), parting, np.uint32)
     is_parting = ids == parting.token_to_id(_PARTING)
-    if np.count_nonzero(is_parting) != len(words):  # a word holds that very character
+    if np.count_nonzero(is_parting) + len(line_lengths) != len(words):  # a word holds that very character
         return encode_each(words, backend, dtype)
-    return ids[~is_parting].astype(dtype), np.diff(np.flatnonzero(is_parting), prepend=-1) - 1
+    ends = np.sort(np.append(np.flatnonzero(is_parting), np.cumsum(line_lengths)))
+    return ids[~is_parting].astype(dtype), np.diff(offsets_of(~is_parting)[ends], prepend=0)
+
+
+def encode_in_model(words: Sequence[str], model: Any, dtype: type) -> Encoded:
+    """For words that the steps before the model would leave whole. Those steps take two thirds of the time."""
+    ids, lengths = [np.zeros(0, dtype)], [np.zeros(0, np.int64)]
+    for at in range(0, len(words), _WORDS_A_LINE):
+        rows = list(map(model.tokenize, words[at : at + _WORDS_A_LINE]))
+        ids.append(np.array([token.id for row in rows for token in row], dtype))
+        lengths.append(np.fromiter(map(len, rows), np.int64))
+    return np.concatenate(ids), np.concatenate(lengths)
+
+
+def interleaved(is_first: np.ndarray, first: Encoded, second: Encoded) -> Encoded:
+    """Puts texts back in order that were encoded in two groups."""
+    ids, lengths = map(np.concatenate, zip(first, second, strict=True))
+    places = np.where(is_first, np.cumsum(is_first), len(first[1]) + np.cumsum(~is_first)) - 1
+    return take_ranges(ids, offsets_of(lengths)[places], lengths[places]), lengths[places]
 
 
 def encode_with_marks(
-    texts: pa.Array, holders: np.ndarray, marks: np.ndarray, backend: tokenizers.Tokenizer, dtype: type
+    texts: pa.Array, counts: np.ndarray, marks: np.ndarray, backend: tokenizers.Tokenizer, dtype: type
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `encode_each`, of the texts that hold a mark, and also how many of its text's tokens lie before each mark.
+    """As `encode_each`, and also how many of its text's tokens lie before each mark.
 
-    Mark i is at byte marks[i] of text holders[i]. They are in order.
+    Text i has counts[i] marks. Each is a place in its text, in bytes, and they are in order.
     """
-    chosen, counts = np.unique(holders, return_counts=True)
     marks_by_text = iter(np.split(marks, np.cumsum(counts)))
     ids: list[np.ndarray] = []
     before = []
-    for part in _in_calls(texts.take(chosen)):
+    for part in _in_calls(texts):
         strings = part.to_pylist()
         for text, encoding in zip(strings, backend.encode_batch(strings, add_special_tokens=False), strict=True):
             opens_character = np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80
@@ -98,50 +129,3 @@ def encode_with_marks(
             before.append(np.searchsorted(ends, offsets_of(opens_character)[next(marks_by_text)], side="right"))
             ids.append(np.array(encoding.ids, dtype))
     return np.concatenate(ids), np.fromiter(map(len, ids), np.int64), np.concatenate(before)
-
-
-class Words:
-    """Texts as lists of words, with each distinct word held once."""
-
-    def __init__(self, words: pa.Array, offsets: np.ndarray) -> None:
-        """Text i has the words from offsets[i] to offsets[i + 1]."""
-        coded = words.dictionary_encode()
-        self.distinct, self.which, self._offsets = coded.dictionary, coded.indices.to_numpy(), offsets
-
-    def counted(self) -> Iterator[tuple[str, int]]:
-        return zip(self.distinct.to_pylist(), np.bincount(self.which).tolist(), strict=True)
-
-    def spread(self, ids: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the distinct words' ids and lengths to the texts'."""
-        own_lengths = lengths[self.which]
-        ids = take_ranges(ids, offsets_of(lengths)[self.which], own_lengths)
-        return ids, np.diff(offsets_of(own_lengths)[self._offsets])
-
-
-def _follows_space(data: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Whether the character before each of these places, none of which is 0, is white space."""
-    last = data[places - 1]
-    found = (last == ord(" ")) | ((last >= ord("\t")) & (last <= ord("\r")))
-    wide = np.flatnonzero(last >= 0x80)
-    code = last[wide].astype(np.int64)
-    for size in (2, 3):
-        code |= data[np.maximum(places[wide] - size, 0)].astype(np.int64) << 8 * (size - 1)
-        found[wide] |= np.isin(code, [int.from_bytes(space.encode(), "big") for space in _WHITE_SPACE])
-    return found
-
-
-def word_ends(data: np.ndarray, spaces: bytes) -> np.ndarray:
-    """The places where a run of white space begins with one of `spaces`."""
-    is_space = np.zeros(len(data), bool)
-    for space in spaces:
-        is_space |= data == space
-    places = np.flatnonzero(is_space[1:]) + 1
-    return places[~_follows_space(data, places)]
-
-
-def cut_at(data: np.ndarray, offsets: np.ndarray, cuts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-    """The parts that `cuts` make of the texts at `offsets`, and the parts' own offsets."""
-    is_bound = np.zeros(len(data) + 1, bool)
-    is_bound[offsets] = is_bound[cuts] = True
-    bounds = np.flatnonzero(is_bound)
-    return pa.LargeStringArray.from_buffers(len(bounds) - 1, pa.py_buffer(bounds), pa.py_buffer(data)), bounds

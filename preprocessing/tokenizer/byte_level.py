@@ -1,6 +1,8 @@
 """Byte-level BPE, as in RoBERTa and ModernBERT. Each byte is written as one printable letter, so nothing is unknown."""
 
+import codecs
 import json
+import re
 import string
 from functools import cached_property
 from typing import Any
@@ -10,16 +12,21 @@ import pyarrow as pa
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
+from bertforge.preprocessing.ragged import look_up
 from bertforge.preprocessing.tokenizer import bulk
 from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS, Tokenizer, listed_steps, steps_of
 from bertforge.preprocessing.tokenizer.template import one_segment_processing
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
+from bertforge.preprocessing.tokenizer.words import Words, between, spaced_bounds
 
 # GPT-2's table: a printable byte stands for itself, and the others take the code points from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = dict(enumerate((byte for byte in range(256) if byte not in _PRINTABLE), start=256))
 _LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
+_LETTERS = "".join(map(chr, range(256))).translate(_LETTER_OF)
 _IS_ALPHANUMERIC = np.array([bytes([byte]).isalnum() for byte in range(256)])
+# Letters in every version of Unicode, which no normalizer changes, and the marks that stand between their clauses.
+_COMMON_HAN, _CHINESE_MARKS = "\u4e00-\u9fa5", "，。！？；：、“”‘’《》「」『』（）…"
 
 
 def assemble(model: models.BPE, lowercase: bool, strip_accents: bool) -> tokenizers.Tokenizer:
@@ -40,7 +47,7 @@ class ByteLevelTokenizer(WholeTextTokenizer):
         return token.translate(_BYTE_OF).encode("latin-1", "replace")
 
     def as_token(self, text: str) -> str:
-        return text.encode().decode("latin-1").translate(_LETTER_OF)
+        return codecs.charmap_decode(text.encode(), "strict", _LETTERS)[0]
 
     @property
     def missing_bytes(self) -> list[int]:
@@ -60,21 +67,44 @@ class ByteLevelTokenizer(WholeTextTokenizer):
             return b""
         return b" " if self._gpt2_step["add_prefix_space"] else b" \n"  # it would put a space before a line break
 
+    def _parting(self, marks: str) -> str:
+        """Those of the punctuation marks that are sure to be parted from a letter or a digit beside them."""
+        if not self._spaces or self._gpt2_step["add_prefix_space"]:
+            return ""
+        taken = "_" + "".join(self._added_spellings)
+        return "".join(mark for mark in marks if mark not in taken and self.normalize(mark) == mark)
+
     @cached_property
-    def _opens_word(self) -> np.ndarray:
-        """By byte: the punctuation marks that are sure to open a word after a letter or a digit."""
-        opens = np.zeros(256, bool)
-        if self._spaces and not self._gpt2_step["add_prefix_space"]:
-            taken = "".join(token.content + self.normalize(token.content) for token in self.added_tokens)
-            opens[[ord(mark) for mark in string.punctuation if mark not in f"{taken}_"]] = True
-        return opens
+    def _is_parting(self) -> np.ndarray:
+        """By byte."""
+        return np.isin(np.arange(256), list(self._parting(string.punctuation).encode()))
+
+    @cached_property
+    def _apart(self) -> tuple[str, str] | None:
+        marks = self._parting(_CHINESE_MARKS)
+        has_added_han = re.search(f"[{_COMMON_HAN}]", "".join(self._added_spellings))
+        return (_COMMON_HAN, marks) if marks and not has_added_han else None
+
+    def _bounds(self, data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Chinese has no spaces, and is cut into clauses."""
+        return spaced_bounds(data, offsets, self._spaces, self._apart)
+
+    @cached_property
+    def _plain_pattern(self) -> str:
+        letters, digits, marks = map(self._unchanged, (string.ascii_letters, string.digits, string.punctuation))
+        space = " " if self._gpt2_step["add_prefix_space"] else " ?"
+        return f"{space}(?:[{letters}{_COMMON_HAN}]+|[{digits}]+|[{marks}]+)"
 
     def _encode_words(self, words: pa.Array, backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-        """They are cut once more, so that "word," and "word." share their "word"."""
+        """They are cut once more, so that "word," and "(word" share their "word"."""
         data, offsets = bulk.bytes_of(words)
-        cuts = np.flatnonzero(_IS_ALPHANUMERIC[data[:-1]] & self._opens_word[data[1:]]) + 1
-        parts, bounds = bulk.cut_at(data, offsets, cuts)
-        shorter = bulk.Words(parts, np.searchsorted(bounds, offsets))
+        is_bound = np.zeros(len(data) + 1, bool)
+        is_alphanumeric, is_mark = look_up(_IS_ALPHANUMERIC, data), look_up(self._is_parting, data)
+        is_bound[1:-1] = is_alphanumeric[:-1] & is_mark[1:]
+        is_bound[1:-1] |= is_mark[:-1] & is_alphanumeric[1:] & (data[:-1] != ord("'"))  # as in "it's"
+        is_bound[offsets] = True
+        bounds = np.flatnonzero(is_bound)
+        shorter = Words(data, between(bounds), offsets)
         return shorter.spread(*super()._encode_words(shorter.distinct, backend))
 
     @cached_property

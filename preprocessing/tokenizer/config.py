@@ -106,7 +106,7 @@ def read_tokenizer_config(source: ModelSource, of_model: bool = True) -> Tokeniz
     found = source.find("tokenizer_config.json")
     path, stored = found or Path(source.name, "tokenizer_config.json"), read_json(found) if found else {}
     # An offline cache may hold a tokenizer without its model's files.
-    can_do_without = stored.get("tokenizer_class") and not of_model and not Path(source.name).expanduser().exists()
+    can_do_without = stored.get("tokenizer_class") and not of_model and not source.is_folder
     model_path = None if can_do_without else source.find("config.json")
     model = read_json(model_path) if model_path else {}
     config = TokenizerConfig(path, stored, _tokenizer_class(path, stored, model_path, model), model)

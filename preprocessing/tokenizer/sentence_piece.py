@@ -1,6 +1,7 @@
 """SentencePiece, as in XLM-R. It writes a space as "▁", and puts one before the first word too."""
 
 import re
+import string
 from functools import cached_property
 
 import tokenizers
@@ -10,6 +11,7 @@ from bertforge.preprocessing.tokenizer.encoding import steps_of
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
 
 SPACE = "▁"
+_METASPACE = ("Metaspace", SPACE, "always")
 _BYTE = re.compile("<0x([0-9A-F]{2})>")  # what some spell an unknown character with
 
 
@@ -27,6 +29,14 @@ class SentencePieceTokenizer(WholeTextTokenizer):
         is_by_words = first["type"] == "WhitespaceSplit" and all(one.get("prepend_scheme") != "first" for one in others)
         # Only the space is sure to outlast SentencePiece's table of replacements.
         return b" " if is_by_words and self._has_local_normalizer("Precompiled") else b""
+
+    @cached_property
+    def _plain_pattern(self) -> str | None:
+        _, *others = steps_of(self.backend.pre_tokenizer)
+        if [(one["type"], one.get("replacement"), one.get("prepend_scheme")) for one in others] != [_METASPACE]:
+            return None
+        printable = self._unchanged(string.ascii_letters + string.digits + string.punctuation)
+        return f" [{printable}]+"
 
     @cached_property
     def _corpus_backend(self) -> tokenizers.Tokenizer:

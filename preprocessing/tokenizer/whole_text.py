@@ -17,7 +17,7 @@ import pyarrow as pa
 import tokenizers
 from tokenizers import AddedToken
 
-from bertforge.preprocessing.ragged import offsets_of, take_ranges
+from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer import bulk
 from bertforge.preprocessing.tokenizer.encoding import (
     PLAIN_CLASS,
@@ -26,6 +26,7 @@ from bertforge.preprocessing.tokenizer.encoding import (
     steps_of,
 )
 from bertforge.preprocessing.tokenizer.unspaced import LONGEST_WORD
+from bertforge.preprocessing.tokenizer.words import Words, between, spaced_bounds
 
 # No character's result depends on what lies beyond a space.
 _LOCAL_NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")
@@ -113,26 +114,50 @@ class WholeTextTokenizer(Tokenizer):
     def _spaces(self) -> bytes:
         return b"" if any(map(_reaches_across_words, self.added_tokens)) else self._own_spaces()
 
-    def _cut(self, data: np.ndarray, offsets: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-        return bulk.cut_at(data, offsets, bulk.word_ends(data, self._spaces))
+    def _bounds(self, data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Of the texts' parts that can be tokenized alone."""
+        return spaced_bounds(data, offsets, self._spaces)
 
-    def _encode_words(self, words: pa.Array, backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-        return (bulk.encode_in_lines if self._spaces else bulk.encode_each)(words, backend, self.dtype)
+    def _unchanged(self, characters: str) -> str:
+        """Those that the normalizer leaves as they are, for a regular expression's brackets."""
+        return "".join(re.escape(one) for one in characters if self.normalize(one) == one) or "\U0010fffe"
+
+    @property
+    @abstractmethod
+    def _plain_pattern(self) -> str | None:
+        """Of the words that reach the model as they are, written `as_token`, unless they hold an added token."""
+
+    @cached_property
+    def _added_spellings(self) -> set[str]:
+        return {text for token in self.added_tokens for text in (token.content, self.normalize(token.content))}
+
+    def _encode_words(self, words: pa.Array, backend: tokenizers.Tokenizer) -> bulk.Encoded:
+        if not self._spaces:
+            return bulk.encode_each(words, backend, self.dtype)
+        if not self._plain_pattern or len(self._added_spellings) > bulk.MOST_SOUGHT:
+            return bulk.encode_in_lines(words, backend, self.dtype)
+        has_added = bulk.matches(words, "|".join(map(re.escape, self._added_spellings)))
+        is_plain = bulk.matches(words, f"^(?:{self._plain_pattern})$") & ~has_added
+        lines, parting = bulk.in_lines(words.filter(is_plain), "\n").to_pylist(), self.as_token("\n")
+        written = [word for line in lines for word in self.as_token(line).split(parting)]
+        plain = bulk.encode_in_model(written, backend.model, self.dtype)
+        return bulk.interleaved(is_plain, plain, bulk.encode_in_lines(words.filter(~is_plain), backend, self.dtype))
 
     def words_of(self, text: str) -> list[str]:
         return [word for word, _ in self.backend.pre_tokenizer.pre_tokenize_str(self.normalize(text))]
 
     def count_words(self, texts: pa.Array) -> Iterator[tuple[str, int]]:
-        parts, _ = self._cut(*bulk.bytes_of(texts))
-        for part, count in bulk.Words(parts, np.zeros(0, np.int64)).counted():
+        data, offsets = bulk.bytes_of(texts)
+        bounds = spaced_bounds(data, offsets, self._spaces)
+        for part, count in Words(data, between(bounds), offsets).counted():
             for word in self.words_of(part):
                 # A trainer takes time with the square of a word's length.
                 yield from ((word[at : at + LONGEST_WORD], count) for at in range(0, len(word), LONGEST_WORD))
 
     def _encode(self, texts: pa.Array, backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         data, offsets = bulk.bytes_of(texts)
-        parts, bounds = self._cut(data, offsets)
-        words = bulk.Words(parts, np.searchsorted(bounds, offsets))
+        bounds = self._bounds(data, offsets)
+        words = Words(data, between(bounds), offsets)
         return words.spread(*self._encode_words(words.distinct, backend))
 
     def encode_sentences(self, sentences: pa.Array, first_sentences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -141,22 +166,19 @@ class WholeTextTokenizer(Tokenizer):
         Document i is the sentences from first_sentences[i] to first_sentences[i + 1].
         """
         data, offsets = bulk.bytes_of(sentences)
-        parts, bounds = self._cut(data, offsets[first_sentences])
+        bounds = self._bounds(data, offsets[first_sentences])
         holders = np.searchsorted(bounds, offsets, side="right") - 1
-        inner = np.flatnonzero(bounds[holders] != offsets)  # the sentences that no space precedes, as in Chinese
-        is_spanning = np.zeros(len(parts), bool)
-        is_spanning[holders[inner]] = True
-
-        others = parts.filter(~is_spanning) if len(inner) else parts
-        words = bulk.Words(others, np.arange(len(others) + 1))
+        inner = np.flatnonzero(bounds[holders] != offsets)  # the sentences that start within a part
+        spanning, counts = np.unique(holders[inner], return_counts=True)
+        words = Words(data, between(bounds, without=spanning), offsets)
         ids, lengths = words.spread(*self._encode_words(words.distinct, self._corpus_backend))
+        starts = offsets_of(lengths)
         if not len(inner):
-            return ids, offsets_of(lengths)[holders]
-        places = (holders[inner], offsets[inner] - bounds[holders[inner]])
-        more_ids, more_lengths, before = bulk.encode_with_marks(parts, *places, self._corpus_backend, self.dtype)
-        order = np.where(is_spanning, len(others) + np.cumsum(is_spanning), np.cumsum(~is_spanning)) - 1
-        lengths = np.append(lengths, more_lengths)
-        ids = take_ranges(np.append(ids, more_ids), offsets_of(lengths)[order], lengths[order])
-        starts = offsets_of(lengths[order])[holders]
+            return ids, starts
+
+        parts, marks = bulk.texts_at(data, bounds).take(spanning), offsets[inner] - bounds[holders[inner]]
+        more_ids, more_lengths, before = bulk.encode_with_marks(parts, counts, marks, self._corpus_backend, self.dtype)
+        ids = np.insert(ids, np.repeat(starts[inner[offsets_of(counts)[:-1]]], more_lengths), more_ids)
+        starts += offsets_of(more_lengths)[np.searchsorted(spanning, holders)]
         starts[inner] += before
         return ids, starts

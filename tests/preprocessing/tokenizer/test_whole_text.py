@@ -29,7 +29,7 @@ FAMILIES = ["modernbert", "roberta", "xlm-roberta"]
 SPACES = [*" " * 8, *"\n\n\t\r\xa0\u3000\u2003\x85\x1c\u200b", "  ", " " * 30, "\r\n"]
 SPECIAL = ["[MASK]", "<mask>", "<s>", "</s>", "[SEP]", "<unk>", "＜s＞", "[unused0]", "|||IP_ADDRESS|||"]
 AWKWARD = [*SPACES, *SPECIAL, "the", "The", "object", "it's", "'s", "e\u0301", "=\u0338", "12", "你好", "ไทย", "ΣΟΦΟΣ"]
-AWKWARD += [*"'.,_]é。🙂▁ﬁ¨\u0301\u0600\x00"]
+AWKWARD += [*"'.,_]é。🙂▁ﬁ¨\u0301\u0600\x00", *"，“(-", "你好。世界", "internationalization"]
 SCRIPTS = [
     "Москва — столица России, город федерального значения.\n\nНаселение: 13 010 112 человек.",
     "القاهرة هي عاصمة جمهورية مصر العربية وأكبر مدنها، ويقطنها ١٠ ملايين.",
@@ -129,7 +129,7 @@ def random_pipeline(backend, rng):
         first = [pre_tokenizers.WhitespaceSplit()] * (rng.random() < 0.8)
         scheme = rng.choice(["always", "always", "first"])
         backend.pre_tokenizer = pre_tokenizers.Sequence([*first, pre_tokenizers.Metaspace(prepend_scheme=scheme)])
-    for content in rng.sample(["the object", "it's", "12.", " the", "\nThe", "_"], rng.randrange(3)):
+    for content in rng.sample(["the object", "it's", "12.", " the", "\nThe", "_", "好。", "(t"], rng.randrange(3)):
         flags = {flag: rng.random() < 0.3 for flag in ("single_word", "lstrip", "rstrip", "normalized")}
         backend.add_tokens([AddedToken(content, **flags)])
     return backend
