@@ -95,7 +95,10 @@ def test_a_pipelines_own_documents_give_the_same_shards_in_any_order(texts, voca
 
 
 def test_documents_are_read_and_filtered_with_their_ids(tmp_path):
-    records = [{"id": "a", "text": "One line.\n\nAnother."}, {"id": "b", "url": "http://b.example", "text": "Spam"}]
+    records = [
+        {"id": "a", "url": "", "text": "One line.\n\nAnother."},
+        {"id": "b", "url": "http://b.example", "text": "Spam"},
+    ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
     (tmp_path / "own.py").write_text("def keep(document):\n    return document.text != 'Spam' or 'spam'\n")
     with local() as pipeline:
