@@ -22,7 +22,6 @@ from bertforge.model.families.tensor_table import HfTensor
 from bertforge.model.generator_weights import joined_weights
 from bertforge.model.hf_names import hf_tensors
 from bertforge.model.neighbour_start import neighbour_starts
-from bertforge.preprocessing.shards.remote import RemoteSplit
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from bertforge.train.checkpoint import checkpoints, model_files
@@ -85,14 +84,14 @@ class Phase:
     def batches(self, step: int, place: int, ranks: Ranks, max_tokens: int) -> Iterator[RankBatch]:
         """Of the steps after `step`, by which `place` rows were taken. Each is read while the one before computes."""
         objective = self.objective
-        if isinstance(objective, MaskedLmObjective) and isinstance(split := objective.shards.train, RemoteSplit):
+        if isinstance(objective, MaskedLmObjective) and (splits := objective.shards.remote_splits):
             places = range(place, place + (self.last_step - step) * self.batch_size, self.batch_size)
 
             def read_fetched(at: int, lengths: np.ndarray) -> RankBatch:
                 progress = (step + places.index(at) - self.steps_before) / self.steps
                 return objective.read_batch(at, self.batch_size, progress, ranks, max_tokens, lengths)
 
-            yield from streamed_batches(split, objective.rows_from, read_fetched, places, ranks)
+            yield from streamed_batches(splits[0], splits[1], objective.rows_from, read_fetched, places, ranks)
             return
         read = objective.read_batch
         with ThreadPoolExecutor(1) as reader:

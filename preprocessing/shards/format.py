@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -101,15 +100,6 @@ def _names_in(folder: Location) -> list[str]:
     return []
 
 
-def _read_tokenizer(folder: Location) -> Tokenizer:
-    if isinstance(folder, Path):
-        return load_tokenizer(ModelSource(str(folder.absolute()), "tokenizer"))
-    with tempfile.TemporaryDirectory() as copy:
-        for name in _names_in(folder):
-            Path(copy, name).write_bytes(stores.read_bytes(folder / name))
-        return load_tokenizer(ModelSource(copy, "tokenizer"))
-
-
 class ShardSet:
     """A finished output of `preprocess` at one length."""
 
@@ -129,11 +119,16 @@ class ShardSet:
             entries = [[ShardEntry(**entry) for entry in self.manifest[split]["shards"]] for split in SPLITS]
         except (KeyError, TypeError) as error:
             raise damaged(path, f"the manifest is incomplete ({error})") from None
-        self.tokenizer = _read_tokenizer(folder / "tokenizer")
+        self.tokenizer = load_tokenizer(ModelSource(str(stores.canonical(folder) / "tokenizer"), "tokenizer"))
         if self.tokenizer.fingerprint != fingerprint:
             raise damaged(folder / "tokenizer", "this is not the tokenizer that the shards were made with")
         kind = RemoteSplit if stores.is_remote(folder) else Split
         self.train, self.validation = (kind(folder, split, schema(self.tokenizer)) for split in entries)
+
+    @property
+    def remote_splits(self) -> list[RemoteSplit]:
+        """[train, validation] in a store, and none on a disk."""
+        return [split for split in (self.train, self.validation) if isinstance(split, RemoteSplit)]
 
     @cached_property
     def fingerprint(self) -> str:

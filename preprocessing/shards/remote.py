@@ -2,20 +2,22 @@
 each, so whole shards would have to be fetched hundreds of times, or all be kept."""
 
 import hashlib
+import threading
 import zlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import pyarrow as pa
 
 from bertforge.files import stores
-from bertforge.files.errors import UserError
+from bertforge.files.errors import StoreError, UserError
 from bertforge.files.stores import Location
 from bertforge.preprocessing.shards.cache import BatchCache
 from bertforge.preprocessing.shards.split import BAD_CHECKSUM, ShardEntry, Split
 
 FETCHERS = 8  # requests at a time, since each mostly waits
+THREAD_NAME = "fetcher"
 _TRIES = 2  # the damage may have happened on the way
 _REMEDY = "Put the original back, or set data= to a copy of the same shards."
 
@@ -26,6 +28,7 @@ class RemoteSplit(Split):
     """Only what the manifest lists is ever used, whatever becomes of the store's files after it was read."""
 
     cache: BatchCache | None = None
+    patience: float | None = None  # seconds for a record batch, with all its retries
 
     def __init__(self, folder: Location, entries: list[ShardEntry], row_schema: pa.Schema) -> None:
         super().__init__(folder, entries, row_schema)
@@ -42,14 +45,28 @@ class RemoteSplit(Split):
         _, (_, size, checksum) = self._batches[index]
         return len(content) == size and zlib.crc32(content) == checksum
 
+    def _request(self, path: Location, start: int, stop: int) -> bytes:
+        answer: Future[bytes] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(stores.read_range(path, start, stop))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name=THREAD_NAME, daemon=True).start()  # a request cannot be cut short, only left
+        try:
+            return answer.result(self.patience)
+        except FileNotFoundError:
+            raise UserError(f"{path}: the manifest lists this shard, but it is missing. {_REMEDY}") from None
+        except TimeoutError:
+            remedy = "Check the network and the endpoint. If it is only slow, raise hang_seconds."
+            raise StoreError(f"{path}: the store has sent no rows for {self.patience:.3g} s. {remedy}") from None
+
     def _fetch(self, index: int) -> bytes:
         path, (offset, size, _) = self._batches[index]
         for _ in range(_TRIES):
-            try:
-                content = stores.read_range(path, offset, offset + size)
-            except FileNotFoundError:
-                raise UserError(f"{path}: the manifest lists this shard, but it is missing. {_REMEDY}") from None
-            if self._is_sound(index, content):
+            if self._is_sound(index, content := self._request(path, offset, offset + size)):
                 return content
         raise UserError(f"{path}: {BAD_CHECKSUM}. It is damaged, or was replaced after the job began. {_REMEDY}")
 

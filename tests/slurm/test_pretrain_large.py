@@ -110,6 +110,11 @@ def test_without_the_default_data_it_prints_the_command_that_makes_it(cluster, t
     assert state == "FAILED" and "bertforge preprocess input=" in log and "out=data/shards" in log
 
 
+def test_a_url_for_data_reaches_the_command_as_it_is(cluster, tmp_path):
+    one_task = ["--nodes=1", "--gpus-per-node=1", SCRIPT, "data=s3://bucket/shards"]
+    assert cluster.submit(*one_task, BERTFORGE="/bin/echo", cwd=tmp_path)[1] == "pretrain data=s3://bucket/shards\n"
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="here torch can use a GPU")
 def test_gpus_that_torch_cannot_use_stop_the_job(cluster, forked, home):
     state, log = cluster.submit("--gpus-per-node=1", SCRIPT, *TINY, cwd=home, **forked)

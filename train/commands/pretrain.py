@@ -3,7 +3,6 @@
 import logging
 
 from bertforge.preprocessing.shards.cache import BatchCache
-from bertforge.preprocessing.shards.remote import RemoteSplit
 from bertforge.train.budget.spending import command_start
 from bertforge.train.budget.work import objective_of
 from bertforge.train.commands.dry_run import describe_run
@@ -20,12 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def _cache_remote_shards(plan: Plan, settings: PretrainSettings) -> None:
-    sets = [objective_of(phase).shards for phase in plan.phases]
-    if splits := [split for one in sets for split in (one.train, one.validation) if isinstance(split, RemoteSplit)]:
+    if splits := [split for phase in plan.phases for split in objective_of(phase).shards.remote_splits]:
         cache = BatchCache(settings.cache.folder, int(settings.cache.gb * 1e9))
         log.info("keeping up to %.3g GB of %s in %s", cache.limit / 1e9, settings.data, cache.folder)
         for split in splits:
             split.cache = cache
+            split.patience = settings.hang_seconds / 3  # a silent store is named, before the watchdog ends the job
 
 
 def run(settings: PretrainSettings, command: list[str], invocation: Invocation | None = None) -> None:

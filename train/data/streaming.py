@@ -17,7 +17,7 @@ import numpy as np
 
 from bertforge.files.errors import ResumableError, UserError
 from bertforge.kernels.sequences import to_device
-from bertforge.preprocessing.shards.remote import FETCHERS, RemoteSplit
+from bertforge.preprocessing.shards.remote import FETCHERS, THREAD_NAME, RemoteSplit
 from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed.ranks import Ranks
 
@@ -36,22 +36,26 @@ class StoreFault(ResumableError):
 
 
 class ReadAhead:
-    """Keeps the next steps' record batches in the cache. `steps` gives each step's rows."""
+    """Keeps the next steps' record batches in the cache, and the validation rows. `steps` gives each step's rows."""
 
-    def __init__(self, split: RemoteSplit, steps: Iterator[np.ndarray], room: float) -> None:
-        self._split, self._room = split, room
+    def __init__(self, split: RemoteSplit, validation: RemoteSplit, steps: Iterator[np.ndarray], sharers: int) -> None:
+        self._split, self._validation = split, validation
+        self._limit = max(split.cache.limit, 1) if split.cache else 1
+        self._room = _SHARE_OF_CACHE * self._limit / sharers
+        self._since_validation = math.inf  # bytes of training rows
         self._needs = (set(split.batches_of(rows)) for rows in steps)
         self._next, self._last = next(self._needs, None), set[int]()
         self._bytes_by_step, self._has_warned = deque[int](), False
-        self._wanted, self._is_closed = queue.SimpleQueue[int](), False
+        self._wanted, self._is_closed = queue.SimpleQueue[tuple[RemoteSplit, int] | None](), False
         for _ in range(FETCHERS):  # daemons, so that a run which ends does not wait for a store that is down
-            threading.Thread(target=self._fetch, name="read-ahead", daemon=True).start()
+            threading.Thread(target=self._fetch, name=THREAD_NAME, daemon=True).start()
 
     def _fetch(self) -> None:
-        while (index := self._wanted.get()) >= 0:
+        while wanted := self._wanted.get():
+            split, index = wanted
             with suppress(UserError, OSError):  # the step that needs it tries again, and reports it
                 if not self._is_closed:
-                    self._split.prefetch(index)
+                    split.prefetch(index)
 
     def begin_step(self) -> None:
         steps = self._bytes_by_step
@@ -66,17 +70,26 @@ class ReadAhead:
                 self._warn(size)
             else:
                 for index in sorted(new):
-                    self._wanted.put(index)
+                    self._wanted.put((self._split, index))
             steps.append(size)
             held += size
             self._next, self._last = next(self._needs, None), self._next
-        steps.popleft()
+        self._since_validation += steps.popleft()
+        if self._since_validation > self._room:
+            self._keep_validation()
+
+    def _keep_validation(self) -> None:
+        """Marks it as used before the training rows push it out."""
+        entries, self._since_validation = self._validation.entries, 0
+        if sum(entry.bytes for entry in entries) <= _SHARE_OF_CACHE / 2 * self._limit:
+            for index in range(sum(len(entry.batches) for entry in entries)):
+                self._wanted.put((self._validation, index))
 
     def _warn(self, size: int) -> None:
-        if (cache := self._split.cache) and not self._has_warned:
-            needed = _FEWEST_STEPS_AHEAD * size * max(cache.limit, 1) / self._room / 1e9
+        if not self._has_warned:
+            needed = _FEWEST_STEPS_AHEAD * size * self._limit / self._room / 1e9
             log.warning(
-                f"the cache has room for {cache.limit / 1e9:.2g} GB, which is too little to fetch ahead, so steps may "
+                f"the cache has room for {self._limit / 1e9:.2g} GB, which is too little to fetch ahead, so steps may "
                 f"wait. Set cache.gb={needed:.2g} or more, and keep twice that free on the cache's disk"
             )
         self._has_warned = True
@@ -84,7 +97,7 @@ class ReadAhead:
     def close(self) -> None:
         self._is_closed = True
         for _ in range(FETCHERS):
-            self._wanted.put(-1)
+            self._wanted.put(None)
 
 
 def _exchanged(job: Future, count: int, ranks: Ranks) -> tuple[RankBatch | None, np.ndarray]:
@@ -103,7 +116,7 @@ def _exchanged(job: Future, count: int, ranks: Ranks) -> tuple[RankBatch | None,
 
 
 def streamed_batches(
-    split: RemoteSplit, rows_from: RowsFrom, read: Read, places: range, ranks: Ranks
+    split: RemoteSplit, validation: RemoteSplit, rows_from: RowsFrom, read: Read, places: range, ranks: Ranks
 ) -> Iterator[RankBatch]:
     """Of the steps that begin at `places`. All ranks must take each batch together."""
     count = places.step
@@ -111,8 +124,7 @@ def streamed_batches(
     # Ranks get equal numbers of tokens and not of rows, so their cuts lie some way from the even ones.
     margin = math.isqrt(count) + 1
     start, stop = max(first - margin, 0), min(last + margin, count)
-    room = _SHARE_OF_CACHE * max(split.cache.limit, 1) / ranks.local_size if split.cache else 0
-    ahead = ReadAhead(split, (rows_from(place + start, stop - start) for place in places), room)
+    ahead = ReadAhead(split, validation, (rows_from(place + start, stop - start) for place in places), ranks.local_size)
 
     def work(place: int, lengths: np.ndarray | None) -> tuple[RankBatch | None, np.ndarray]:
         """The batch at `place`, and this rank's share of the next one's lengths."""

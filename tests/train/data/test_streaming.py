@@ -18,6 +18,7 @@ from bertforge.files.errors import UserError
 from bertforge.preprocessing.commands import inspect
 from bertforge.preprocessing.shards.cache import SUFFIX, BatchCache
 from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets, write_manifest, write_shard
+from bertforge.preprocessing.shards.remote import THREAD_NAME
 from bertforge.tasks.commands.evaluate_mlm import evaluate_mlm
 from bertforge.train.commands.dry_run import describe_run
 from bertforge.train.data.streaming import StoreFault
@@ -52,9 +53,7 @@ def local(shards, tmp_path_factory):
 def s3():
     with s3_server() as server:
         yield server
-        for thread in threading.enumerate():  # none may go on once the environment no longer names this server
-            if thread.name == "read-ahead":
-                thread.join(60)
+        finish_fetching()  # none may go on once the environment no longer names this server
 
 
 @pytest.fixture
@@ -74,13 +73,20 @@ def fetches(s3, url):
 def phase_of(job, data, cache=None, bound=10**9):
     phase = plan_of([*job, f"data={data}", "out=unused", "mask_rate=0.3", "mask_rate_end=0.1"]).phases[0]
     if cache:
-        phase.objective.shards.train.cache = BatchCache(str(cache), bound)
+        shards = phase.objective.shards
+        shards.train.cache = shards.validation.cache = BatchCache(str(cache), bound)
     return phase
 
 
 def read(phase, ranks=ALONE, step=0):
     batches = phase.batches(step, step * phase.batch_size, ranks, 100)
     return [(one.micro_batches, one.counts, one.row_lengths.tolist()) for one in batches]
+
+
+def finish_fetching():
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME:
+            thread.join(60)
 
 
 def test_batches_are_the_disks_through_faults_and_a_damaged_cache(s3, url, local, small_job, tmp_path):
@@ -90,22 +96,26 @@ def test_batches_are_the_disks_through_faults_and_a_damaged_cache(s3, url, local
         assert read(phase) == expected
     assert s3.faults.total() > 3
 
-    first, second, *_ = tmp_path.glob(f"*{SUFFIX}")
+    finish_fetching()
+    validation = (local / "validation/4.arrow").read_bytes()
+    first, second, *_ = (path for path in tmp_path.glob(f"*{SUFFIX}") if path.read_bytes() not in validation)
     first.write_bytes(first.read_bytes()[:-1])
     second.write_bytes(second.read_bytes()[::-1])
     phase = phase_of(job, url, tmp_path)
     s3.requests.clear()
     assert read(phase, step=5) == expected[5:] and read(phase) == expected
-    assert fetches(s3, url).total() == 2
+    assert sum(count for (name, _), count in fetches(s3, url).items() if "/train/" in name) == 2
 
 
-def test_the_last_step_is_fetched_while_the_first_is_under_way(s3, url, small_job, tmp_path):
+@pytest.mark.parametrize("later", ["step", "validation"])
+def test_later_rows_are_fetched_while_the_first_step_is_under_way(later, s3, url, small_job, tmp_path):
     phase, was_asked = phase_of([*small_job, "batch_size=24"], url, tmp_path), threading.Event()
-    last = place_of(phase, step=6)
-    with s3.failing(when=lambda request: is_for(request, last) and was_asked.set()):
-        with closing(phase.batches(0, 0, ALONE, 100)) as batches:
-            next(batches)
-            assert was_asked.wait(60)
+    entry = phase.objective.shards.validation.entries[0]
+    wanted = place_of(phase, step=6) if later == "step" else (entry.file, entry.batches[-1][1])
+    watching = s3.failing(when=lambda request: is_for(request, wanted) and was_asked.set())
+    with watching, closing(phase.batches(0, 0, ALONE, 100)) as batches:
+        next(batches)
+        assert was_asked.wait(60)
 
 
 def place_of(phase, step):
@@ -139,9 +149,10 @@ def test_a_node_fetches_little_more_than_its_own_rows_and_each_once(s3, url, loc
     s3.requests.clear()
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(read, phases, nodes)) == [read(phase_of(job, local), node) for node in nodes]
+    finish_fetching()
     cached = [len(list(folder.glob(f"*{SUFFIX}"))) for folder in tmp_path.iterdir()]
-    assert max(cached) < 0.45 * len(fetches(s3, url))  # a sixth of the rows, and blocks straddle record batches
-    assert fetches(s3, url).total() <= sum(cached) + 6  # a fetch ahead may still be under way
+    assert max(cached) < 0.5 * len(fetches(s3, url))  # a sixth of the rows, and blocks straddle record batches
+    assert fetches(s3, url).total() == sum(cached)
 
 
 @pytest.mark.parametrize("bound", [1, 9000, 70_000])
@@ -151,6 +162,7 @@ def test_a_small_cache_stays_within_its_bound_and_gives_the_same_batches(
     job = [*small_job, "steps=16"]
     phase = phase_of(job, url, tmp_path, bound)
     assert read(phase) == read(phase_of(job, local))
+    finish_fetching()
     assert sum(len(content) for name, content in contents(tmp_path).items() if name.endswith(SUFFIX)) <= bound
     assert caplog.text.count("too little to fetch ahead") == (bound < 70_000)
 
@@ -168,6 +180,15 @@ def test_shards_that_change_during_a_run_are_an_error(change, s3, url, local, sm
         read(phase)
     with pytest.raises(UserError, match=f"{url}/{name}"):
         inspect.statistics(open_shard_sets(url)[0])
+
+
+def test_a_store_that_never_answers_is_an_error(s3, url, small_job, tmp_path):
+    phase, is_over = phase_of(small_job, url, tmp_path), threading.Event()
+    phase.objective.shards.train.patience = 0.05
+    with s3.failing(when=lambda request: not is_over.wait(60)):
+        with pytest.raises(StoreFault, match=rf"{url}/train/\d.arrow: the store has sent no rows for 0.05 s"):
+            read(phase)
+        is_over.set()
 
 
 def test_a_dry_run_reads_little_and_writes_nothing(s3, url, local, small_job, tmp_path):
