@@ -4,10 +4,11 @@ import functools
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import BooleanNode, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bertforge.cli.arguments import Arguments
@@ -65,10 +66,22 @@ class Config:
         for key, value in (dict.fromkeys(filter(self._schema.has, replaced)) | values).items():
             try:
                 self._check_known(key, value, layer)
-                self._schema.set(self._config, key, value)
+                self._schema.set(self._config, key, self._as_switch(key, value))
             except UserError as error:
                 raise _at(layer, error) from None
             self.origins[key] = layer
+
+    def _as_switch(self, key: str, value: Any) -> Any:
+        """A key that takes true, false or a word takes every spelling of a bool, which OmegaConf's unions do not."""
+        field = self._schema.fields.get(key)
+        if field is None or field.type != bool | str or value is UNSET or value == REQUIRED or "${" in str(value):
+            return value
+        with suppress(OmegaConfBaseException):
+            return BooleanNode(value, is_optional=False)._value()
+        if value not in field.metadata["choices"]:
+            choices = ", ".join(str(choice).lower() for choice in field.metadata["choices"])
+            raise UserError(f"{key}={'null' if value is None else value} is not known. Choose from {choices}.")
+        return value
 
     def _check_known(self, key: str, value: Any, layer: Layer) -> None:
         if layer.file and key in self.layers.files.listed_groups and isinstance(value, str):
@@ -150,7 +163,9 @@ class Config:
     def _resolved(self, key: str) -> Any:
         try:
             value = OmegaConf.select(self._config, key, default=REQUIRED)
-            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            if OmegaConf.is_config(value):
+                return OmegaConf.to_container(value, resolve=True)
+            return self._as_switch(key, value)
         except (OmegaConfBaseException, RecursionError) as error:
             key, cause = getattr(error, "full_key", None) or key, str(error).partition("\n")[0].rstrip(".")
             message = f"{key}: {cause}. Mend the ${{...}}, or for the plain text write \\${{."

@@ -45,7 +45,7 @@ def options_of(group: str) -> list[str]:
 def legal_values(field: dataclasses.Field) -> str:
     choices, least, most = (field.metadata[name] for name in ("choices", "least", "most"))
     if choices:
-        return ", ".join(f"`{choice}`" for choice in choices)
+        return ", ".join(f"`{as_typed(choice)}`" for choice in choices)
     if least is None:
         return ""
     return f"{least:,} or more" if most is None else f"{least:,} to {most:,}"

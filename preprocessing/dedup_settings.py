@@ -15,6 +15,7 @@ class NearSettings:
         0.75, "the Jaccard similarity of two documents' shingles from which the later is dropped", least=0.5, most=1
     )
     ngram: int = key(5, "words in a shingle", least=1, most=64)
+    fold_numbers: bool = key(False, "take all numbers as one word, so that pages that differ only in them are copies")
     bands: int = key(14, "MinHash bands; documents that agree in one are compared", least=1, most=_MOST_BANDS)
     rows: int | None = key(
         None, "hashes in a band; null suits them to the threshold, and is 8 at 0.75", least=1, most=_MOST_ROWS

@@ -8,17 +8,18 @@ lengths, two documents agree in a bin with the probability of their Jaccard simi
 import numpy as np
 
 from bertforge.preprocessing import ragged
+from bertforge.preprocessing.hashing import hash64
 
 SKETCH_BINS = 128  # a sketch is the lowest byte of each of these
 DIGEST_WORDS = SKETCH_BINS * 2 // 64  # a digest is the lowest two bits of each
-_ROUNDS = 4
+_ROUNDS = 7  # a value's top three bits hold its round
 _EMPTY = np.uint64(2**64 - 1)
 _PAIRS_AT_ONCE = 1 << 14
 
 
-def _mixed(values: np.ndarray, seeds: int | np.ndarray) -> np.ndarray:
+def _mixed(values: np.ndarray, seed: int) -> np.ndarray:
     """As `hash64`, but in place and so in half the time."""
-    mixed = values ^ (np.atleast_1d(seeds).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    mixed = values ^ np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
     for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         mixed ^= mixed >> np.uint64(32)
         mixed *= np.uint64(factor)
@@ -46,10 +47,11 @@ def signatures_of(shingles: np.ndarray, counts: np.ndarray, bins: int) -> np.nda
         thrown = shingles[ragged.ranges(starts[unfilled], counts[unfilled])]
 
     rows, empty_bins = np.nonzero(signatures[unfilled] == _EMPTY)
-    documents = unfilled[rows]
-    sizes = counts[documents]
-    hashes = _mixed(shingles[ragged.ranges(starts[documents], sizes)], np.repeat(_ROUNDS + empty_bins, sizes))
-    signatures[documents, empty_bins] = _ranked(np.minimum.reduceat(hashes, ragged.offsets_of(sizes)[:-1]), _ROUNDS)
+    sizes = counts[unfilled][rows]
+    hashes = _mixed(thrown, _ROUNDS).take(ragged.ranges(ragged.offsets_of(counts[unfilled])[rows], sizes))
+    hashes *= np.repeat((hash64(np.arange(bins)) | np.uint64(1))[empty_bins], sizes)
+    least = np.minimum.reduceat(hashes, ragged.offsets_of(sizes)[:-1])
+    signatures[unfilled[rows], empty_bins] = _ranked(least >> np.uint64(21), _ROUNDS)  # a product's low bits are poor
     return signatures
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from bertforge.preprocessing.dedup_settings import NearSettings
 from bertforge.preprocessing.hashing import hash64
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer.bert_style import CONTINUATION, WORD_START
@@ -91,7 +92,12 @@ def _powers(size_bits: int) -> tuple[np.ndarray, np.ndarray]:
 
 class _Words(NamedTuple):
     hashes: np.ndarray
-    kinds: np.ndarray  # _DIGIT only if all its characters are digits
+    starts: np.ndarray
+    character_kinds: np.ndarray
+
+    def are_numbers(self) -> np.ndarray:
+        has_letter = np.logical_or.reduceat(self.character_kinds == _LETTER, self.starts)
+        return (self.character_kinds[self.starts] == _DIGIT) & ~has_letter
 
 
 def _words(text: bytes) -> _Words:
@@ -107,12 +113,10 @@ def _words(text: bytes) -> _Words:
     # A polynomial in a word's characters: sum them at their places in the text, then divide by the word's place.
     powers, inverses = _powers(len(codes).bit_length())
     codes *= in_word
-    hashes = np.add.reduceat(codes * powers[: len(codes)], starts) * inverses[starts]
-    word_kinds = kinds[starts]
-    numbers = np.flatnonzero(word_kinds == _DIGIT)  # which never end the text, as the end mark does
-    extents = np.stack([starts[numbers], starts[numbers + 1]], axis=1).ravel()
-    word_kinds[numbers[np.logical_or.reduceat(kinds == _LETTER, extents)[::2]]] = _LETTER
-    return _Words(hashes ^ (hashes >> np.uint64(29)), word_kinds)
+    sums = np.zeros(len(codes) + 1, np.uint64)
+    np.cumsum(codes * powers[: len(codes)], out=sums[1:])
+    hashes = np.diff(sums.take(starts), append=sums[-1:]) * inverses.take(starts)
+    return _Words(hashes ^ (hashes >> np.uint64(29)), starts, kinds)
 
 
 def _in_windows(flags: np.ndarray, ngram: int) -> np.ndarray:
@@ -134,22 +138,24 @@ def _combined(words: np.ndarray, ngram: int) -> np.ndarray:
 
 
 def hash_shingles(
-    ids: np.ndarray, lengths: np.ndarray, salts: np.ndarray, spellings: pa.Array, ngram: int
+    ids: np.ndarray, lengths: np.ndarray, salts: np.ndarray, spellings: pa.Array, near: NearSettings
 ) -> tuple[np.ndarray, np.ndarray]:
     """The documents' shingles end to end, and how many each has. `salts` differ for documents with other tokens."""
     ended = np.insert(ids.astype(np.int32), offsets_of(lengths)[1:], len(spellings) - 1)
     _, offsets, data = spellings.take(ended).buffers()
     words = _words(data[: np.frombuffer(offsets, np.int32)[len(ended)]].to_pybytes())
-    is_end, is_number, is_unknown = (words.kinds == kind for kind in (_END, _DIGIT, _UNKNOWN))
+    kinds, ngram = words.character_kinds.take(words.starts), near.ngram
+    is_end, is_unknown = kinds == _END, kinds == _UNKNOWN
     ends = np.flatnonzero(is_end)
     counts = np.maximum(np.diff(ends, prepend=-1) - ngram, 0)
     if not counts.any():
         return np.zeros(0, np.uint64), counts
 
-    # All numbers are alike, as in dates and counters. But where they are the content, as in a table, they count.
-    shingles = _combined(np.where(is_number, _ANY_NUMBER, words.hashes), ngram)
-    if (numeric := _in_windows(is_number | is_unknown, ngram) > ngram // 2).any():
-        shingles[numeric] = _combined(words.hashes, ngram)[numeric]
+    shingles = _combined(words.hashes, ngram)
+    if near.fold_numbers:  # but not where they are the content, as in a table
+        is_number = words.are_numbers()
+        is_prose = _in_windows(is_number | is_unknown, ngram) <= ngram // 2
+        shingles[is_prose] = _combined(np.where(is_number, _ANY_NUMBER, words.hashes), ngram)[is_prose]
     # What is mostly [UNK] may be any text, so it matches nothing.
     unknown = np.flatnonzero(_in_windows(is_unknown, ngram) > ngram // 2)
     documents = np.searchsorted(ends, unknown)

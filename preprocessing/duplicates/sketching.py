@@ -109,7 +109,7 @@ def _signatures(
     bins = max(near.bands * band_rows(near), minhash.SKETCH_BINS)
 
     def of_group(marked: np.ndarray, lengths: np.ndarray, salts: np.ndarray) -> np.ndarray:
-        return minhash.signatures_of(*hash_shingles(marked >> 1, lengths, salts, spellings, near.ngram), bins)
+        return minhash.signatures_of(*hash_shingles(marked >> 1, lengths, salts, spellings, near), bins)
 
     lengths, salts = entries["length"], entries["hash"]
     bounds, work = ragged.offsets_of(lengths), ragged.offsets_of(lengths + bins)
