@@ -39,19 +39,21 @@ class FileCounts:
     unread: Counter[str] = field(default_factory=Counter)  # prose, by its field or the reason
     is_damaged: bool = False
     doubt: str | None = None
+    section_sizes: int = 0  # as the file was cut, with any markup and spaces
     name: str = ""
 
     @classmethod
-    def of(cls, section: Section, documents: list[Document]) -> "FileCounts":
+    def of(cls, section: Section, documents: list[Document], size: int) -> "FileCounts":
         read = visible_length(section.text) + sum(map(visible_length, section.texts))
         kept = sum(map(characters_in, documents))
         layout = replace(section.layout, details=None)
-        return cls(layout, read, kept, section.unread, bool(section.dropped[BROKEN_FILES]), section.doubt)
+        return cls(layout, read, kept, section.unread, bool(section.dropped[BROKEN_FILES]), section.doubt, size)
 
     def add(self, later: "FileCounts") -> "FileCounts":
         layout = self.layout if self.layout.text_field else later.layout
         sizes = self.read + later.read, self.kept + later.kept, self.unread + later.unread
-        return FileCounts(layout, *sizes, self.is_damaged or later.is_damaged, self.doubt or later.doubt)
+        faults = self.is_damaged or later.is_damaged, self.doubt or later.doubt
+        return FileCounts(layout, *sizes, *faults, self.section_sizes + later.section_sizes)
 
     @property
     def share(self) -> float:
@@ -128,8 +130,8 @@ class ReadCounts:
         """The documents that the filters keep, of each section that has some."""
         sampler = RejectSampler()
         for file, section in item.sections():
-            documents = parse_section(section, file.options)
-            counts = FileCounts.of(section, documents)
+            size, documents = section.size, parse_section(section, file.options)
+            counts = FileCounts.of(section, documents, size)
             kept, filtered = documents, FilterCounts(len(documents), counts.kept)
             if filters:
                 kept, rejected, filtered = apply_filters(documents, filters, file.options.language)

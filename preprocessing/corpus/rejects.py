@@ -30,7 +30,7 @@ class Example(NamedTuple):
     reason: str
     detail: str
     text: str
-    characters: int  # before the text was cut
+    is_cut: bool
 
 
 @dataclass
@@ -52,8 +52,8 @@ class RejectSampler:
         self._counts.add(counts)
         for document, step, reason, detail in rejected:
             text, self._seen = text_of(document), self._seen + 1
-            cut = slice(CHARACTERS_SHOWN)
-            example = Example(file, id_of(document), url_of(document)[cut], reason, detail[cut], text[cut], len(text))
+            cut, is_cut = slice(CHARACTERS_SHOWN), len(text) > CHARACTERS_SHOWN
+            example = Example(file, id_of(document), url_of(document)[cut], reason, detail[cut], text[cut], is_cut)
             checksum = zlib.crc32("\n".join(document).encode(errors="replace"))
             self._held.setdefault((step, reason), {}).setdefault(checksum, (self._seen, example))
         merged: dict[Rule, dict[int, tuple[int, Example]]] = defaultdict(dict)

@@ -2,16 +2,23 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bertforge.files.errors import UserError
-from bertforge.preprocessing.corpus import splits
+from bertforge.preprocessing.corpus import funnel, splits
 from bertforge.preprocessing.corpus.counts import ReadCounts, Tokenized
+from bertforge.preprocessing.corpus.dropped_files import dropped_files
+from bertforge.preprocessing.corpus.funnel import Funnel
+from bertforge.preprocessing.corpus.sample import CorpusSample
 from bertforge.preprocessing.corpus.sources import Corpus
-from bertforge.preprocessing.corpus.splits import DUPLICATE, TRAIN, VALIDATION, DocumentTable
+from bertforge.preprocessing.corpus.splits import DUPLICATE, NEAR_DUPLICATE, TRAIN, VALIDATION, DocumentTable
+from bertforge.preprocessing.filters.base import Filter
+from bertforge.preprocessing.filters.exclude import Exclusion
 from bertforge.preprocessing.readers.formats import TAG
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.tokenizer.byte_level import ByteLevelTokenizer
@@ -27,10 +34,12 @@ _NAMES_SHOWN = 20
 def check_usable(table: DocumentTable, corpus: Corpus, settings: PreprocessSettings) -> None:
     usable = int(np.count_nonzero((table.splits == TRAIN) & (table.lengths > 1)))
     if usable < splits.documents_needed(settings) and settings.pairs != "none":
+        is_narrowed = settings.filters or settings.keep_languages or settings.exclude or settings.sample_mb
+        more = "Let the filters or the sample keep more" if is_narrowed else "Add text"
         raise UserError(
             f"{corpus.described} gives {usable} distinct document{'' if usable == 1 else 's'} of two "
             f"tokens or more, too few for pairs={settings.pairs}, which needs {splits.documents_needed(settings)}. "
-            "Add text, set format= if its documents were not told apart, or use pairs=none."
+            f"{more}, set format= if its documents were not told apart, or use pairs=none."
         )
 
 
@@ -42,11 +51,13 @@ def passed_over(corpus: Corpus) -> list[str]:
 
 def report_reading(corpus: Corpus, counts: ReadCounts) -> None:
     """Tells what was read and left out, for a command that writes no report."""
-    log.info("\n".join([*passed_over(corpus), *counts.lines()]))
+    by_source = {name: funnel.reading_funnel(counts, source) for source, name in enumerate(corpus.source_names)}
+    table = funnel.funnel_lines(funnel.reading_funnel(counts), by_source, counts)
+    log.info("\n".join([*passed_over(corpus), *counts.lines(), *table]))
     for fault in counts.faults:
         log.warning("skipped: %s", fault)
-    for doubt in counts.doubts():
-        log.warning(doubt)
+    for warning in counts.doubts() + funnel.funnel_warnings(corpus, counts):
+        log.warning(warning)
 
 
 @dataclass
@@ -57,6 +68,8 @@ class CorpusReport:
     parts: list[Tokenized]
     table: DocumentTable
     repeats: np.ndarray
+    filters: Sequence[Filter] = ()
+    bytes_needed: Callable[[int], tuple[int, int]] | None = None  # for so many tokens: (shards, temporary files)
 
     def __post_init__(self) -> None:
         self.read_counts = ReadCounts.sum((part.read_counts for part in self.parts), self.corpus)
@@ -86,6 +99,24 @@ class CorpusReport:
             "repeats_per_pass": round(float(self.repeats[source]), 4),
         }
 
+    def funnel(self, source: int | None = None) -> Funnel:
+        return funnel.reading_funnel(self.read_counts, source) + funnel.token_funnel(self.parts, self.table, source)
+
+    @cached_property
+    def _funnels(self) -> dict[str, Funnel]:
+        return {name: self.funnel(source) for source, name in enumerate(self.corpus.source_names)}
+
+    def _optional_statistics(self) -> dict[str, Any]:
+        """Only with the keys that they are about, so that other jobs' manifests stay the same bytes."""
+        figures: dict[str, Any] = {}
+        if self.settings.dedup == "near":
+            figures["near_duplicate_documents"] = self.table.count(NEAR_DUPLICATE)
+        if isinstance(self.corpus, CorpusSample):
+            figures["sample"] = self.corpus.statistics(self.read_counts, self.table)
+        if figures or any(own.filtered.steps for own in self.read_counts.sources.values()):
+            figures["funnel"] = {name: funnel.funnel_entries(own) for name, own in self._funnels.items()}
+        return figures
+
     def statistics(self) -> dict[str, Any]:
         table, mixed = self.table, self.repeats @ self._counts
         ordinary = mixed[self.tokenizer.is_ordinary & (mixed > 0)]
@@ -105,7 +136,7 @@ class CorpusReport:
             "validation_tokens": table.tokens(VALIDATION),
             "left_out": dict(sorted((+self.read_counts.dropped).items())),
             "sources": {name: self._source(source) for source, name in enumerate(self.corpus.source_names)},
-        }
+        } | self._optional_statistics()
 
     def _repeated_lines(self) -> list[tuple[str, int]]:
         """Those in at least one in a hundred of the sampled documents, and in five."""
@@ -114,17 +145,21 @@ class CorpusReport:
 
     def lines(self) -> list[str]:
         figures = self.statistics()
-        lines = [*passed_over(self.corpus), *self.read_counts.lines()]
+        lines = self.corpus.lines(figures["sample"], self.bytes_needed) if isinstance(self.corpus, CorpusSample) else []
+        lines += [*passed_over(self.corpus), *self.read_counts.lines()]
+        lines += funnel.funnel_lines(self.funnel(), self._funnels, self.read_counts)
+        lines += [line for one in self.filters if isinstance(one, Exclusion) for line in one.lines()]
         for name, one in figures["sources"].items():
             languages = ", ".join(f"{code} {share:.0%}" for code, share in one["languages"].items())
             sizes = f"{one['documents']:,} documents, {one['tokens']:,} tokens"
             fit = f"{one['unknown_share']:.3%} {self.tokenizer.names['unk']}, {one['pieces_per_word']} tokens a word"
             repeats = f"; each pass takes it {one['repeats_per_pass']:.3g} times" if self.corpus.weights else ""
             lines.append(f"{name}: language={languages}; {sizes}, {fit}{repeats}")
+        duplicates = figures["duplicate_documents"] + figures.get("near_duplicate_documents", 0)
         lengths = ", ".join(f"{name} {tokens:,}" for name, tokens in figures["document_tokens"].items())
         lines += [
-            "{documents:,} documents ({duplicate_documents:,} dropped as duplicates, {validation_documents:,} held "
-            "out), {sentences:,} sentences, {tokens:,} tokens".format(**figures),
+            "{documents:,} documents ({duplicates:,} dropped as duplicates, {validation_documents:,} held "
+            "out), {sentences:,} sentences, {tokens:,} tokens".format(duplicates=duplicates, **figures),
             f"tokens a document: {lengths}; a sentence: {figures['tokens'] / figures['sentences']:.1f} on average",
         ]
         for line, count in self._repeated_lines()[:5]:
@@ -151,8 +186,9 @@ class CorpusReport:
         return [f"{name}: {warning}" for warning in warnings]
 
     def dropped_samples(self) -> dict[str, str]:
-        """The files of `out/dropped`, by name."""
-        return {}
+        """The files of `out/dropped`, by name. It reads the token files, which are gone after scatter."""
+        blocks = [block for part in self.parts for block in part.blocks]
+        return dropped_files(self.corpus, self.read_counts, blocks, self.table, self.tokenizer)
 
     def _length_warnings(self) -> list[str]:
         """A row never spans two documents, so only long documents teach a model long contexts."""
@@ -170,6 +206,11 @@ class CorpusReport:
         figures, settings = self.statistics(), self.settings
         warnings = [text for name, one in figures["sources"].items() for text in self._source_warnings(name, one)]
         warnings += self.read_counts.doubts() + self._length_warnings()
+        warnings += funnel.funnel_warnings(self.corpus, self.read_counts, self.table)
+        if isinstance(self.corpus, CorpusSample) and not self.corpus.is_whole:
+            warnings.append(
+                "these shards hold only a sample. For the whole corpus, drop sample_mb and name another out"
+            )
         if isinstance(self.tokenizer, ByteLevelTokenizer) and (missing := self.tokenizer.missing_bytes):
             warnings.append(
                 f"tokenizer={settings.tokenizer} has no token for {len(missing)} of the bytes, and drops them from the "

@@ -76,7 +76,9 @@ def _report(job: Job) -> CorpusReport:
     check_usable(table, corpus, settings)
     if set(job.finished.values()) - {table.fingerprint}:
         raise output.different_job(job.request.out, "they were made from other text")
-    return CorpusReport(corpus, settings, job.request.tokenizer, parts, table, splits.source_repeats(table, corpus))
+    tokenizer, repeats = job.request.tokenizer, splits.source_repeats(table, corpus)
+    bytes_needed = partial(disk.bytes_needed, settings=settings, tokenizer=tokenizer)
+    return CorpusReport(corpus, settings, tokenizer, parts, table, repeats, job.request.filters, bytes_needed)
 
 
 def _summarize(report: CorpusReport) -> Summary:
