@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from bertforge.files import stores
@@ -28,12 +28,14 @@ class OpenFile:
 
     def __init__(self, name: str, stream: Any, location: Location | None = None, scratch: Path | None = None) -> None:
         self._name, self._stream, self.location, self.scratch = name, stream, location, scratch
-        self.suffixes = PurePosixPath(name.rpartition(", member ")[2]).suffixes
-        self.outermost, self.is_read_once = self, False
+        self.suffixes = [f".{part}" for part in name.rpartition(", member ")[2].rpartition("/")[2].split(".")[1:]]
+        self.is_read_once = self.has_overgrown = False
+        self._outermost: OpenFile | None = None
         self.fault: UserError | None = None  # of the store, or of the archive that holds it
         self.reached = 0  # how far it has been read
         self.unpacked = 0  # the bytes that it has unpacked to
-        self._head, self._at, self._grown = bytearray(), 0, 0
+        self._head, self._grown = bytearray(), 0
+        self.position = 0  # of the stream
         self._rest: Any = None
 
     def __str__(self) -> str:
@@ -42,8 +44,8 @@ class OpenFile:
     @property
     def size(self) -> int:
         if self.location is not None:
-            self._at = self._noting_faults(self._stream.seek, 0, io.SEEK_END)
-            return self._at
+            self.position = self._noting_faults(self._stream.seek, 0, io.SEEK_END)
+            return self.position
         while self.read_at(self.reached, _BLOCK):
             pass
         return self.reached
@@ -59,11 +61,11 @@ class OpenFile:
             raise
 
     def _fetch(self, start: int, count: int) -> bytes:
-        if start != self._at:
+        if start != self.position:
             self._stream.seek(start)
         block = self._stream.read(count)
-        self._at = start + len(block)
-        self.reached = max(self.reached, self._at)
+        self.position = start + len(block)
+        self.reached = max(self.reached, self.position)
         if start == len(self._head) < _HEAD:
             self._head += block
         elif self.location is None and not self.is_read_once:
@@ -74,15 +76,27 @@ class OpenFile:
 
     def read_at(self, start: int, count: int) -> bytes:
         """Up to `count` bytes, and none only at the end."""
-        while self.location is None and self._at < start:
-            if not self._noting_faults(self._fetch, self._at, _BLOCK):
+        while self.location is None and self.position < start:
+            if not self._noting_faults(self._fetch, self.position, _BLOCK):
                 return b""
         if start < len(self._head):
             return bytes(self._head[start : start + count])
-        if self.location is None and start < self._at:
+        if self.location is None and start < self.position:
             self._rest.seek(start - len(self._head))
             return self._rest.read(count)
         return self._noting_faults(self._fetch, start, count)
+
+    def whole(self, most: int) -> bytes | None:
+        """None if it has more bytes than that."""
+        content = b""
+        while len(content) <= most and (block := self.read_at(len(content), most + 1 - len(content))):
+            content += block
+        return content if len(content) <= most else None
+
+    def member(self, name: str, stream: Any) -> "OpenFile":
+        member = OpenFile(name, stream, scratch=self.scratch)
+        member._outermost = self._outermost or self
+        return member
 
     def _range_at(self, start: int, count: int, size: int) -> bytes:
         stop = min(start + count, size)
@@ -100,20 +114,17 @@ class OpenFile:
 
     def unpacks_to(self, size: int, place: str) -> None:
         """Holds a file and all that is packed inside it to one limit."""
-        outermost = self.outermost
+        outermost = self._outermost or self
         outermost._grown += max(size - self.unpacked, 0)
         self.unpacked = max(size, self.unpacked)
-        if outermost._grown > max(_ALWAYS_ALLOWED, MOST_EXPANSION * outermost.reached):
+        if outermost.has_overgrown or outermost._grown > max(_ALWAYS_ALLOWED, MOST_EXPANSION * outermost.reached):
             cause = f"the archive expands over {MOST_EXPANSION} times, as no ordinary text does"
-            raise GrowthError(f"{place}: {cause}. If you trust it, unpack it first.")
+            outermost.has_overgrown = True
+            raise UserError(f"{place}: {cause}. If you trust it, unpack it first.")
 
     def close(self) -> None:
         if self._rest:
             self._rest.close()
-
-
-class GrowthError(UserError):
-    """No more of the outermost file is read."""
 
 
 class _Cursor(io.RawIOBase):
@@ -210,14 +221,14 @@ class Unpacked(io.RawIOBase):
     def blocks(self) -> Iterator[bytes]:
         return iter(lambda: self.read(_BLOCK), b"")
 
-    def start(self, count: int) -> bytes:
+    def start(self, count: int, is_strict: bool = False) -> bytes:
         """The first bytes, as far as they are sound. Damage is for whoever reads the whole file to report."""
         found = bytearray()
         try:
             while len(found) < count and (block := self.read(min(count - len(found), _BLOCK))):
                 found += block
         except UserError as error:
-            if isinstance(error, ResumableError):
+            if is_strict or isinstance(error, ResumableError):
                 raise
         return bytes(found)
 
@@ -226,6 +237,6 @@ class Unpacked(io.RawIOBase):
         super().close()
 
 
-def first_bytes(path: Readable, count: int) -> bytes:
+def first_bytes(path: Readable, count: int, is_strict: bool = False) -> bytes:
     with Unpacked(path) as unpacked:
-        return unpacked.start(count)
+        return unpacked.start(count, is_strict)

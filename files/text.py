@@ -21,6 +21,19 @@ _SAMPLE_BYTES = 1 << 21
 _GUESSED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
+class BinaryFileError(UserError):
+    """In an archive, such a file is passed over."""
+
+
+def has_surrogates(text: str) -> bool:
+    """Undecoded bytes, or halves of emoji. This is several times as fast as a search."""
+    try:
+        text.isascii() or text.encode("utf-16-le")
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
 def check_encoding(name: str) -> str:
     """The canonical name of a text encoding."""
     try:
@@ -60,8 +73,9 @@ class TextFile:
         self.start = _plain_line_ends(sample.decode(self.encoding, "replace")).replace(BOM, "")
         self.position = 0  # how far reading has come in the file as it is stored
         controls = _CONTROL.findall(self.start, 0, 4000)
-        if self._is_guessed and (sample.startswith(b"%PDF-") or len(controls) > 0.01 * len(self.start[:4000])):
-            raise UserError(
+        self.is_binary = sample.startswith(b"%PDF-") or len(controls) > 0.01 * len(self.start[:4000])
+        if self._is_guessed and self.is_binary:
+            raise BinaryFileError(
                 f"{path}: this is a binary file, such as a zip, tar, Office or PDF file, and not text. "
                 "Unpack it, save it as CSV or plain text, or leave it out."
             )
@@ -90,7 +104,7 @@ class TextFile:
 
     def undecoded(self, text: str) -> str | None:
         """What to say of the first byte in `text` that the encoding does not allow."""
-        if text.isascii() or not (bad := UNDECODED.search(text)):
+        if not has_surrogates(text) or not (bad := UNDECODED.search(text)):
             return None
         remedy = "Mend the file, or name its encoding, such as encoding=cp1250, cp1251, mac_roman or gb18030."
         return f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self.encoding}. {remedy}"

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bertforge.files.archives import Readable
 from bertforge.files.errors import UserError
-from bertforge.files.text import TextFile
+from bertforge.files.text import TextFile, has_surrogates
 
 MISSING: Any = object()
 TEXT_NAMES = ("text", "content", "contents", "body", "sentence", "article", "review", "raw_content", "tweet")
@@ -24,6 +26,7 @@ SPLIT_WORDS = {
 }
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "\x1f"}
 _LEVELS_MEASURED = 16
+_QUICKER_AS_ARRAY = 3000  # characters
 
 
 @dataclass(frozen=True)
@@ -133,11 +136,14 @@ def as_text(value: Any) -> str | None:
 
 def whole_characters(text: str) -> str:
     """Without the halves of emoji that a truncation leaves in JSON. They are no characters, and cannot be tokenized."""
-    return text if text.isascii() else text.encode("utf-8", "ignore").decode()
+    return text.encode("utf-8", "ignore").decode() if has_surrogates(text) else text
 
 
 def visible_length(text: str) -> int:
-    return len(text) - text.count(" ") - text.count("\n")
+    if len(text) < _QUICKER_AS_ARRAY:
+        return len(text) - text.count(" ") - text.count("\n")
+    codes = np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+    return len(text) - int(np.count_nonzero(codes == ord(" ")) + np.count_nonzero(codes == ord("\n")))
 
 
 def _add_prose(sizes: Counter[str], values: Iterable[tuple[str, Any]], outer: str, depth: int) -> None:

@@ -1,31 +1,37 @@
-"""The table of formats, choosing one from a file's content, and reading a file through it."""
+"""The table of formats, and reading a file through it."""
 
-import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from bertforge.files.archives import OpenFile, opened
-from bertforge.files.errors import UnclearError, UserError
+from bertforge.files.archives import OpenFile, first_bytes, opened
+from bertforge.files.errors import UserError
 from bertforge.files.stores import Location
-from bertforge.files.tables import delimited
-from bertforge.files.tables.columnar import detect_columnar
-from bertforge.files.tables.formats import is_named_as_table
-from bertforge.files.tables.json_records import detect_json
-from bertforge.files.tables.records import TEXT_NAMES, find_name
-from bertforge.files.text import TextFile
-from bertforge.preprocessing.readers import cleaning, mediawiki, plain_text, tables, wet, wikiextractor, wikitext
+from bertforge.files.tables.columnar import columnar_format
+from bertforge.files.text import BinaryFileError, TextFile
+from bertforge.preprocessing.readers import cleaning, jats, mediawiki, plain_text, tables, wikiextractor, wikitext
+from bertforge.preprocessing.readers.archives import companions
+from bertforge.preprocessing.readers.archives.members import archive_kind
+from bertforge.preprocessing.readers.archives.parsing import parse_members
+from bertforge.preprocessing.readers.archives.reading import KINDS as ARCHIVES
+from bertforge.preprocessing.readers.archives.reading import ArchiveCutter
+from bertforge.preprocessing.readers.detection import TAG as TAG
+from bertforge.preprocessing.readers.detection import detect_format
 from bertforge.preprocessing.readers.documents import Document
-from bertforge.preprocessing.readers.sections import BROKEN_FILES, SAMPLE_CHARACTERS, Layout, ReadOptions, Section
+from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section
+from bertforge.preprocessing.readers.web import pages, warc, wet
 
-TAG = re.compile(r"</[a-zA-Z][\w:-]*>|<[a-zA-Z][\w:-]*(\s+[\w:-]+=[^<>]*|\s*/)>|(?i:<(p|br|li|hr)>)")
 EMPTY = "empty documents"
+_READ_TWICE = ("json", "parquet", "arrow")
+_START = 512  # bytes, by which a binary format is known
 
 
 @dataclass(frozen=True)
 class Format:
-    cut: Callable[[TextFile, ReadOptions], Iterator[Section]] | None  # None for a binary format
+    cut: Callable[[TextFile, ReadOptions], Iterator[Section]] | None  # None if it is read as bytes
     parse: Callable[[Section], Iterator[Document]]
+    cut_bytes: Callable[[OpenFile, ReadOptions], Iterator[Section]] | None = None
 
 
 FORMATS = {
@@ -37,80 +43,58 @@ FORMATS = {
     "json": Format(partial(tables.cut_text_table, "json"), tables.parse_cells),
     "csv": Format(partial(tables.cut_text_table, "csv"), tables.parse_cells),
     "tsv": Format(partial(tables.cut_text_table, "tsv"), tables.parse_cells),
-    "parquet": Format(None, tables.parse_cells),
-    "arrow": Format(None, tables.parse_cells),
+    "parquet": Format(None, tables.parse_cells, partial(tables.cut_columnar, "parquet")),
+    "arrow": Format(None, tables.parse_cells, partial(tables.cut_columnar, "arrow")),
+    "warc": Format(None, warc.parse, warc.cut),
+    "html": Format(None, pages.parse, pages.cut),
+    "jats": Format(jats.cut, jats.parse),
     "blocks": Format(plain_text.cut_blocks, plain_text.parse_blocks),
     "lines": Format(plain_text.cut_lines, plain_text.parse_lines),
     "book": Format(plain_text.cut_book, plain_text.parse_book),
 }
 
 
-def _is_table(file: TextFile, sample: str, options: ReadOptions) -> bool:
-    """For a file whose name does not say so. Prose has commas too, so a header must name the text, or tabs be even."""
-    wanted = (*TEXT_NAMES, *options.table.names)
-    first_cells = re.findall(r"""(?m)(?:^|(?<=[,;|\t])) *"?([^,;|\t\n"]{1,60}?)"? *(?=$|[,;|\t])""", sample[:500])
-    is_named = any(find_name(first_cells, name) for name in wanted)
-    if not (is_named or re.search(r"\t(?<=\S\t)\t*\S", sample[:2000])) or re.search(r"(?m)^\|? ?:?-{3,}:? ?\|", sample):
-        return False  # the last is a table in Markdown, which is part of a text
-    if options.separator != "auto":
-        return True
-    dialect = delimited.sniff(file, options.table)
-    if len(dialect.names) < 2 or dialect.regularity < 0.7:
-        return False
-    return any(find_name(dialect.names, name) for name in wanted) or (
-        dialect.separator == "\t" and dialect.regularity > 0.98
-    )
-
-
-def _markup(file: TextFile, sample: str) -> str | None:
-    """The name of the file's markup. A text with a few tags in it, as Markdown may have, has none."""
-    if sample.startswith("{\\rtf"):
-        return "RTF"
-    tagged = sum(len(line) for line in sample.split("\n") if "<" in line and TAG.search(line))
-    is_named = bool({".html", ".htm", ".xhtml", ".xml"} & {suffix.lower() for suffix in file.path.suffixes})
-    is_declared = re.match(r"(?is)(<!--.*?-->\s*)?(<\?xml|<!doctype|<html)", sample)
-    is_enclosed = sample.startswith("<") and (tagged > len(sample) / 2 or len(TAG.findall(sample)) > len(sample) / 500)
-    return "XML or HTML" if is_declared or (tagged and is_named) or (tagged and is_enclosed) else None
-
-
-def detect_format(file: TextFile, options: ReadOptions) -> str:
-    sample = file.start[:SAMPLE_CHARACTERS].lstrip()
-    if sample.startswith("<") and mediawiki.ROOT.search(sample):
-        return "mediawiki"
-    if re.match(wet.OPENING, sample):
-        return "wet"
-    # Look past the first line, so that a broken or foreign one gets an error and not a change of format.
-    if any(wikiextractor.OPENING.match(line.lstrip()) for line in sample.split("\n", 5)[:5]):
-        return "wikiextractor"
-    if name := detect_json(file) or ("csv" if is_named_as_table(file.path) else None):
-        return name
-    if markup := _markup(file, sample):
-        raise UserError(
-            f"{file.path}: this is {markup}, whose markup would be trained on. Extract its text first, or set "
-            "format=book to read it as it is."
-        )
-    if _is_table(file, sample, options):
-        return "csv"
-    return "wikitext" if wikitext.is_wikitext(sample) else plain_text.detect_layout(sample)
+def _sections(stored: OpenFile, options: ReadOptions) -> Iterator[Section]:
+    name, file, start = options.format, None, first_bytes(stored, _START)
+    if kind := archive_kind(start):
+        yield from ArchiveCutter(stored, kind, options, _cut).sections()
+        return
+    reason = companions.why_not_of_format(str(stored), name)
+    if reason and not (name == "html" and pages.OPENING.match(start.decode("utf-8-sig", "ignore").lstrip())):
+        yield Section(Layout(str(stored), "none"), dropped=Counter([reason]))
+        return
+    if name == "auto":
+        name = columnar_format(start) or ("warc" if warc.is_warc(stored, start) else name)
+    if name == "auto" or FORMATS[name].cut:
+        file = TextFile(stored, options.encoding)
+        if file.is_binary and stored.location is None:
+            raise BinaryFileError(f"{stored}: this is a binary file, and not text. Leave it out.")
+        name = detect_format(file, options) if name == "auto" else name
+    stored.is_read_once, chosen = name not in _READ_TWICE, FORMATS[name]
+    if chosen.cut_bytes:
+        yield from chosen.cut_bytes(stored, options)
+    elif file and chosen.cut:
+        doubt = file.doubt()
+        for section in chosen.cut(file, options):
+            section.doubt = doubt if section.layout.encoding == file.encoding else None
+            yield section
 
 
 def _cut(stored: OpenFile, options: ReadOptions) -> Iterator[Section]:
-    layout = Layout(str(stored), "unreadable")
+    """Of a file, or of an archive's member."""
+    layout, is_first = Layout(str(stored), "unreadable"), True
     try:
-        name = options.format if options.format != "auto" else detect_columnar(stored)
-        file = None if name and not FORMATS[name].cut else TextFile(stored, options.encoding)
-        cut = file and FORMATS[name or detect_format(file, options)].cut
-        doubt = file.doubt() if file else None
-        for section in cut(file, options) if file and cut else tables.cut_columnar(stored, str(name), options):
-            layout, is_fatal = section.layout, bool(section.faults) and not options.skip_bad
-            section.doubt = doubt
+        for section in _sections(stored, options):
+            layout, is_fatal = section.layout, bool((section.inner or section).faults) and not options.skip_bad
+            section.is_first, is_first = is_first, False
             yield section
             if is_fatal:
                 return
     except UserError as error:
-        section = Section(layout, position=stored.size)
-        section.fault(error, BROKEN_FILES)
-        section.question = error if isinstance(error, UnclearError) else None
+        is_member = stored.location is None
+        section = Section(layout, position=0 if is_member else stored.size)
+        # A member that is named as text and is not is damaged.
+        section.broken(error, is_member and not {".txt", ".jsonl", ".json", ".csv", ".xml"} & {*stored.suffixes})
         yield section
 
 
@@ -137,8 +121,14 @@ def parse_section(section: Section, options: ReadOptions) -> list[Document]:
     if section.question:
         raise section.question
     section.clean, section.chapter = options.clean, options.chapter
-    documents = list(FORMATS[section.layout.format].parse(section)) if section.text or section.texts else []
+    is_archive, documents = section.layout.format in ARCHIVES, list[Document]()
+    if is_archive:
+        documents = parse_members(section, options, _cut, parse_section)
+    elif section.text or section.texts or section.packed:
+        documents = list(FORMATS[section.layout.format].parse(section))
     if section.faults and not options.skip_bad:
         raise UserError(f"{section.faults[0]} To leave bad input out instead, set skip_bad=true.")
+    if is_archive:
+        return documents
     section.dropped[EMPTY] += documents.count([])
     return [_mend_letters(section, document) for document in documents if document]

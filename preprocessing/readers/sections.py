@@ -7,19 +7,20 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from bertforge.files.errors import UserError
+from bertforge.files.errors import ResumableError, UnclearError, UserError
 from bertforge.files.stores import Location
 from bertforge.files.tables.records import TableOptions, visible_length
-from bertforge.files.text import BOM, LONGEST_RECORD, TOO_LONG, UNDECODED, TextFile
+from bertforge.files.text import BOM, LONGEST_RECORD, TOO_LONG, BinaryFileError, TextFile, has_surrogates
 from bertforge.preprocessing.readers.documents import CHAPTER, break_before
 from bertforge.preprocessing.settings import CleanSettings
 
 SECTION_CHARACTERS = 1 << 20
 SAMPLE_CHARACTERS = 1 << 17  # what a file is judged by
 BROKEN_RECORDS, BROKEN_FILES = "broken records", "damaged or unreadable files"
-_FAULTS_KEPT = 10
+BINARY_FILES = "images, PDFs and other binary files in archives"
+FAULTS_KEPT = 10
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ class Layout:
         return " ".join(f"{name}={value}" for name, value in chosen.items() if value)
 
 
+class Packed(NamedTuple):
+    """A page or a small member of an archive, still as bytes."""
+
+    name: str
+    content: bytes
+    url: str = ""
+    note: str = ""  # a page's encoding, or how messages name a member
+
+
 @dataclass
 class Section:
     layout: Layout
@@ -68,6 +78,10 @@ class Section:
     numbers: list[int] = field(default_factory=list)  # the line, row or record of each of `texts`
     first_column: int = 0  # the characters of the first line that are in earlier sections
     member: str = ""  # the name of its file in an archive
+    packed: list[Packed] = field(default_factory=list)  # instead of `text`; parsing then fills `texts`
+    inner: "Section | None" = None  # of an archive's large member, which comes after the small ones in `packed`
+    members: Counter[str] = field(default_factory=Counter)  # of an archive, by how they were read
+    is_first: bool = False
     is_last: bool = False
     position: int = 0  # how far into the stored file it reaches, in bytes
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
@@ -81,7 +95,9 @@ class Section:
 
     @property
     def size(self) -> int:
-        return len(self.text) + sum(map(len, self.texts))
+        """Before parsing, in characters or bytes."""
+        packed = sum(len(one.content) for one in self.packed) + (self.inner.size if self.inner else 0)
+        return packed or len(self.text) + sum(map(len, self.texts))
 
     def id_at(self, number: int, unit: str = "line") -> str:
         """For a document that has no id of its own."""
@@ -103,18 +119,28 @@ class Section:
     def fault(self, error: UserError | str, reason: str = BROKEN_RECORDS) -> None:
         """Notes bad input. Whoever reads the section decides whether that ends the job."""
         self.dropped[reason] += 1
-        if len(self.faults) < _FAULTS_KEPT:
+        if len(self.faults) < FAULTS_KEPT:
             self.faults.append(str(error))
+
+    def broken(self, error: UserError, is_member: bool = False) -> None:
+        """Notes a file that cannot be read any further."""
+        if isinstance(error, ResumableError):
+            raise error
+        if is_member and isinstance(error, BinaryFileError):
+            self.dropped[BINARY_FILES] += 1
+        else:
+            self.fault(error, BROKEN_FILES)
+            self.question = error if isinstance(error, UnclearError) else None
 
     def fault_at(self, offset: int, message: str) -> None:
         """`offset` is into `text`."""
         # Counting lines for every fault would take quadratic time in a section that is all faults.
-        line = self.first_line + self.text.count("\n", 0, offset) if len(self.faults) < _FAULTS_KEPT else 0
+        line = self.first_line + self.text.count("\n", 0, offset) if len(self.faults) < FAULTS_KEPT else 0
         self.fault(f"{self.layout.path}, line {line}: {message}")
 
 
 def _without_undecoded(section: Section, file: TextFile, keep_line_numbers: bool) -> Section:
-    if not section.text.isascii() and UNDECODED.search(section.text):
+    if has_surrogates(section.text):
         kept = []
         for number, line in enumerate(section.text.split("\n"), section.first_line):
             if problem := file.undecoded(line):

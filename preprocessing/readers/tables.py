@@ -182,7 +182,7 @@ def _only_named_columns(table: Table, file: OpenFile, options: ReadOptions) -> N
         )
 
 
-def cut_columnar(file: OpenFile, name: str, options: ReadOptions) -> Iterator[Section]:
+def cut_columnar(name: str, file: OpenFile, options: ReadOptions) -> Iterator[Section]:
     table = Table(file, name)
     table.records = read_columnar(table, file, _is_text_or_id)
     if name == "parquet" and options.text_field != "auto":

@@ -228,7 +228,7 @@ GOOD = '{"text": "fine"}\n'
         (CLEAN["mediawiki"][:-13], "line 11: the dump ends before"),
         ('<!DOCTYPE m [\n<!ENTITY a "aaa">]>' + CLEAN["mediawiki"], "line 2: XML entities are not expanded"),
         (CLEAN["mediawiki"].replace("Rivers", "&a;"), "line 7: .*undefined entity"),
-        ("<html><p>Hello</p></html>", "XML or HTML"),
+        ('<?xml version="1.0"?><rss><p>Hello</p></rss>', "XML or HTML"),
         (wet(*TEXTS)[:-30], "record 2: it is cut short"),
         (wet(TEXTS[0], miscount=-2) + wet(TEXTS[1]), "record 1: it does not end where its Content-Length says"),
         ('[\n {"text": "a"},\n {"text": oops}]', "line 3: not valid JSON"),
@@ -237,7 +237,7 @@ GOOD = '{"text": "fine"}\n'
         ("id,text\n" + "1,a b\n" * 30 + '2,"a b\n', "line 32: the row is broken"),
         (r"{\rtf1\ansi Some words.\par}", "this is RTF"),
         ("<section>\n<p>One text.</p>\n<p>And more.</p>\n</section>", "XML or HTML"),
-        (b"PK\x03\x04abc", "zip"),
+        (b"PK\x03\x04abc", "list of members cannot be read"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
