@@ -179,12 +179,13 @@ def _print_rows(shards: ShardSet, count: int) -> None:
 def run(settings: InspectSettings) -> None:
     sets = open_shard_sets(settings.data)
     if settings.json:
-        by_length = {str(shards.seq_len): statistics(shards) for shards in sets}
+        by_length = {str(shards.seq_len): statistics(shards, settings.sample_mb) for shards in sets}
         print(json.dumps(by_length if len(sets) > 1 else by_length[str(sets[0].seq_len)], indent=1))
         return
     for shards in sets:
         is_first = shards is sets[0]
         print(f"{shards.folder}: rows of up to {shards.seq_len:,} tokens")
-        _print_statistics(statistics(shards), is_first or shards.manifest["corpus"] != sets[0].manifest["corpus"])
+        figures = statistics(shards, settings.sample_mb)
+        _print_statistics(figures, is_first or shards.manifest["corpus"] != sets[0].manifest["corpus"])
         _print_rows(shards, settings.rows)
         print()

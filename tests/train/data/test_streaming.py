@@ -16,6 +16,7 @@ from bertforge.cli.config import compose_settings
 from bertforge.files import stores
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.commands import inspect
+from bertforge.preprocessing.settings import InspectSettings
 from bertforge.preprocessing.shards.cache import SUFFIX, BatchCache
 from bertforge.preprocessing.shards.format import ShardSet, open_shard_sets, write_manifest, write_shard
 from bertforge.preprocessing.shards.remote import THREAD_NAME
@@ -210,8 +211,9 @@ def test_lengths_are_found_in_a_store_and_one_without_a_manifest_is_unfinished(s
             open_shard_sets(f"{url}/{name}")
 
 
-def test_inspect_samples_a_store(s3, url, local):
-    sampled = inspect.statistics(*open_shard_sets(url), sample_mb=0.01)["train"]
+def test_inspect_samples_a_store(s3, url, local, capsys):
+    inspect.run(InspectSettings(url, sample_mb=0.01, json=True))
+    sampled = json.loads(capsys.readouterr().out)["train"]
     assert 0 < sampled["sampled_rows"] < 100 and sampled["rows"] == 800 and fetches(s3, url).total() < 10
     assert inspect.statistics(*open_shard_sets(url)) == inspect.statistics(ShardSet(local))
 
