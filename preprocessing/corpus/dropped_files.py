@@ -88,7 +88,8 @@ def _kept(table: DocumentTable, index: int) -> int:
 
 def _file_name(rule: Rule, taken: dict[str, str]) -> str:
     """Safe on any file system and in any store, whatever a user's filter and its reasons are called."""
-    step, reason = ("-".join(re.findall("[a-z0-9]+", part.lower())) or "unnamed" for part in rule)
+    parts = (re.sub(r" \([\w.]+\)$", "", part) for part in rule)  # a rule's reason ends with its key
+    step, reason = ("-".join(re.findall("[a-z0-9]+", part.lower())) or "unnamed" for part in parts)
     stem = f"{step[-_LONGEST_NAME // 2 :]}-{reason}"[:_LONGEST_NAME].strip("-")
     name, number = f"{stem}.jsonl", 1
     while name in taken:

@@ -70,14 +70,14 @@ def reading_funnel(read_counts: ReadCounts, source: int | None = None) -> Funnel
 def token_funnel(parts: Sequence[Tokenized], table: splits.DocumentTable, source: int | None = None) -> Funnel:
     """From the end of the filters on."""
     own = [part for part in parts if source in (None, part.source)]
-    documents = sum(len(block.lengths) for part in own for block in part.blocks)
+    lengths = [block.lengths for part in own for block in part.blocks]
 
     def row(step: str, reason: str, split: int) -> Row:
         return Row(step, reason, table.count(split, source), tokens=table.tokens(split, source))
 
     rows = [
         Row("no tokens", documents=sum(part.read_counts.dropped[NO_TOKEN] for part in own)),
-        Row("tokenized", documents=documents, tokens=sum(int(part.counts.sum()) for part in own), is_total=True),
+        Row("tokenized", documents=sum(map(len, lengths)), tokens=sum(int(one.sum()) for one in lengths), is_total=True),
         *(row(DUPLICATES, kind, split) for split, kind in DUPLICATE_KINDS.items()),
         row(HELD_OUT, "", splits.VALIDATION),
         row("trained on", "", splits.TRAIN)._replace(is_total=True),
