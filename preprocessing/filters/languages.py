@@ -14,10 +14,13 @@ from bertforge.preprocessing.filters.detector import detector, sample_of
 from bertforge.preprocessing.readers.documents import Document, SpacedDocument, gaps_of, text_of
 
 NO_LANGUAGE = "zxx"  # the detector's answer for numbers, code and noise
-# The detector often takes the language on the right for one of its relatives, so asking for it takes them in.
+# The detector takes some text in the language on the right for the one on the left, so asking for it takes both.
 _VARIETIES = {"wuu": "zh", "yue": "zh", "ary": "ar", "arz": "ar", "nn": "no", "pcm": "en"}
+_BATCH = 256  # samples, so that the detector's arrays stay small
 _GUESSES = 3  # that are kept. Close languages, such as Croatian, Bosnian and Serbian, share their probability.
-_SURE, _LEAST_LETTERS, _LEAST_COMPRESSED = 0.65, 0.5, 0.3
+_SURE = 0.65
+_SENTENCE = 80  # characters, above which the detector leaves ever less doubt about real prose
+_LEAST_LETTERS, _LEAST_PACKED = 0.5, 0.3  # for each character: letters, and bytes once compressed
 _NOT_LETTERS = re.compile(r"[\x00-@\[-`{-\xbf\u2000-\u2bff\ufffd]+")
 
 
@@ -35,11 +38,15 @@ class Guess(NamedTuple):
     @property
     def is_credible(self) -> bool:
         """The detector names a language for anything, and is often sure of a rare one for a table or for spam."""
-        if self.best == NO_LANGUAGE or sum(self.scores.values()) < _SURE or "lorem ipsum" in self.sample.lower():
-            return False
-        data, visible = self.sample.encode(errors="surrogatepass"), "".join(self.sample.split())
-        has_letters = len(_NOT_LETTERS.sub("", visible)) >= _LEAST_LETTERS * len(visible)
-        return has_letters and len(zlib.compress(data, 1)) >= _LEAST_COMPRESSED * len(data)
+        sample, visible = self.sample, "".join(self.sample.split())
+        most_doubt = (1 - _SURE) * (_SENTENCE / max(len(sample), _SENTENCE)) ** 1.5
+        return (
+            self.best != NO_LANGUAGE
+            and 1 - sum(self.scores.values()) <= most_doubt
+            and len(_NOT_LETTERS.sub("", visible)) >= _LEAST_LETTERS * len(visible)
+            and len(zlib.compress(sample.encode(errors="surrogatepass"), 1)) >= _LEAST_PACKED * len(sample)
+            and "lorem ipsum" not in sample.lower()
+        )
 
 
 class Detected(SpacedDocument):
@@ -74,8 +81,8 @@ def detected(documents: Sequence[Document]) -> list[Detected]:
     """Those that have been through the detector do not go through it again."""
     samples = [sample_of(text_of(document)) for document in documents if not isinstance(document, Detected)]
     guesses = []
-    for start in range(0, len(samples), 256):  # so that the detector's arrays stay small
-        some = samples[start : start + 256]
+    for start in range(0, len(samples), _BATCH):
+        some = samples[start : start + _BATCH]
         for sample, scores in zip(some, detector().probabilities(some), strict=True):
             best = np.argsort(-scores, kind="stable")[:_GUESSES]
             guesses.append(Guess({detector().languages[at]: float(scores[at]) for at in best}, sample))
@@ -98,8 +105,8 @@ class KeepLanguages:
         is_wanted, score = is_among(guess.best, self.languages), guess.score(self.languages)
         if is_wanted and score >= least:
             return document
-        is_sure = guess.score([_VARIETIES.get(guess.best, guess.best)]) >= (least if is_wanted else _SURE)
-        if not is_sure and is_among(stated, self.languages):
+        is_sure = guess.score([_VARIETIES.get(guess.best, guess.best)]) >= _SURE
+        if (is_wanted or not is_sure) and is_among(stated, self.languages):
             notes["documents of unclear language kept, as their source states its language"] += 1
             return document
         detail = ", ".join(f"{code} {score:.2f}" for code, score in guess.scores.items())

@@ -42,11 +42,12 @@ def _run_file(name: str, source: bytes) -> ModuleType:
     return module
 
 
-def _described(error: BaseException, file: str | None) -> str:
-    """With the last line of the user's file that it passed through."""
-    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
-    if isinstance(error, SyntaxError) and error.filename == file:
-        return f"{type(error).__name__} in line {error.lineno}: {error.msg}"
+def _described(error: BaseException, module: str) -> str:
+    """With the last line of the user's module that it passed through."""
+    if isinstance(error, SyntaxError) and error.lineno:
+        return f"{type(error).__name__} in line {error.lineno} of {Path(error.filename or '').name}: {error.msg}"
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if module in (frame.f_code.co_filename, frame.f_globals.get("__name__"))]
     message = " ".join(str(error).split())[:300].rstrip(".")
     return type(error).__name__ + (f" in line {lines[-1]}" if lines else "") + (f": {message}" if message else "")
 
@@ -122,7 +123,7 @@ class OwnFilter:
             try:
                 answer = function(page)
             except (Exception, SystemExit) as error:
-                raised = _described(error, getattr(self._module(), "__file__", None))
+                raised = _described(error, self.place)
                 raise self._error(function, page, f"raised {raised}", "Mend the function.") from None
             if isinstance(answer, bool | np.bool_):
                 verdicts.append(document if answer else Dropped("returned False"))

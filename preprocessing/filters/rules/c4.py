@@ -11,7 +11,7 @@ from bertforge.preprocessing.filters.base import Dropped
 from bertforge.preprocessing.filters.rules.lines import lines_of, with_lines
 from bertforge.preprocessing.filters.rules.thresholds import Verdicts
 from bertforge.preprocessing.filters.rules.words import Words
-from bertforge.preprocessing.readers.documents import Document
+from bertforge.preprocessing.readers.documents import Document, text_of
 
 _CITATION = re.compile(r"\[(?:\d*|edit|citation needed)\]")
 _LINE_ENDS = (".", "?", "!", '"', "'")
@@ -84,11 +84,11 @@ def _enough_sentences(left: list[list[str]], least: int) -> np.ndarray:
 
 def c4(documents: list[Document], keys: C4Settings, notes: Counter[str]) -> list[Document | Dropped]:
     """`notes` counts what is removed from the documents that are kept."""
-    verdicts = Verdicts(documents, "c4", keys)
+    verdicts, texts = Verdicts(documents, "c4", keys), list(map(text_of, documents))
     removed: list[Counter[str]] = [Counter() for _ in documents]
     left = []
-    for index, document in enumerate(documents):
-        if isinstance(lines := _clean(lines_of(document), keys, removed[index]), Dropped):
+    for index, text in enumerate(texts):
+        if isinstance(lines := _clean(lines_of(text), keys, removed[index]), Dropped):
             verdicts.all[index], verdicts.is_kept[index], lines = lines, False, []
         left.append(lines)
     verdicts.check("min_sentences", _enough_sentences(left, keys.min_sentences or 0), "too few sentences")
@@ -97,6 +97,6 @@ def c4(documents: list[Document], keys: C4Settings, notes: Counter[str]) -> list
         if not any(left[index]):
             verdicts.all[index] = Dropped("no line left")
         elif removed[index].total():
-            verdicts.all[index] = with_lines(documents[index], left[index])
+            verdicts.all[index] = with_lines(texts[index], left[index])
             notes.update({f"{_REMOVED[key]} (c4.{key})": count for key, count in removed[index].items() if count})
     return verdicts.all

@@ -51,15 +51,12 @@ class RuleFilter:
 
     def _other_language(self, document: Document, stated: str) -> str | None:
         """None if the rules judge it: it is in one of their languages, or in none that is clear."""
-        if ALL in self.languages:
-            return None
-        language: str | None = None if stated == "auto" else stated
+        language = stated
         if isinstance(document, Detected):
             guess = document.guess
-            if is_among(guess.best, self.languages) and not (language and guess.scores[guess.best] < 0.65):
-                return None
-            language = guess.best if guess.is_credible else language
-        return None if language is None or is_among(language, self.languages) else language
+            is_plainly_judged = stated == "auto" and is_among(guess.best, self.languages)
+            language = guess.best if is_plainly_judged or guess.is_credible else stated
+        return None if ALL in self.languages or language == "auto" or is_among(language, self.languages) else language
 
     def __call__(self, documents: Sequence[Document], language: str, notes: Counter[str]) -> list[Document | Dropped]:
         if language == "auto" and ALL not in self.languages:

@@ -23,7 +23,8 @@ def _enough_words(texts: list[str], breaks: np.ndarray, most: float) -> np.ndarr
 
 
 def fineweb(documents: list[Document], keys: FineWebSettings, notes: Counter[str]) -> list[Document | Dropped]:
-    texts, lines = list(map(text_of, documents)), list(map(lines_of, documents))
+    texts = list(map(text_of, documents))
+    lines = list(map(lines_of, texts))
     verdicts, line_counts = Verdicts(documents, "fineweb", keys), [len(own) for own in lines]
 
     punctuated = [sum(line[-1] in SENTENCE_ENDS for line in own) for own in lines]

@@ -61,7 +61,8 @@ def _check_repetition(
 
 
 def gopher(documents: list[Document], keys: GopherSettings, notes: Counter[str]) -> list[Document | Dropped]:
-    texts, lines = list(map(text_of, documents)), list(map(lines_of, documents))
+    texts = list(map(text_of, documents))
+    lines = list(map(lines_of, texts))
     verdicts, words = Verdicts(documents, "gopher", keys), Words(texts)
     _check_quality(verdicts, texts, lines, words, keys.stop_words)
     _check_repetition(verdicts, texts, lines, words, keys)
