@@ -1,10 +1,11 @@
 """The files that a user means by a file, a folder or a glob. The rules are the same on a disk and in a store."""
 
 import glob
+import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from bertforge.files import stores
@@ -13,11 +14,11 @@ from bertforge.files.remote.globs import find_objects
 from bertforge.files.stores import Location, Url
 
 _PACKED = r"(\.(gz|bz2|xz|zst))?"
-_NOTE = re.compile(
+NOTE = re.compile(
     r"(?i)((readme|licen[cs]e|copying|notice|citation|changelog)([._-][a-z]{2})?(\.(md|txt|rst|html|cff))?"
     rf"|sources\.md|index\.(txt|html?|json)|manifest\.json){_PACKED}"
 )
-_BOOKKEEPING = re.compile(
+BOOKKEEPING = re.compile(
     rf"""(?ix)
     ( .*(md5|sha\d*|check)sums?(\.\w+)? | .*\.(md5|sha\d*|crc|sig|asc|idx|index|cdxj?|paths|torrent|lock)
     | (.*[._-])?multistream-index\d*\.txt(-p\d+p\d+)? | .*-rss\.xml
@@ -35,13 +36,19 @@ def _files_under(folder: Path, own: set[Path]) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if name[0] != ".")
 
 
+def are_companions(notes: Sequence[str], files: int) -> list[bool]:
+    """Many files called notice or index, or mostly READMEs, are the corpus itself. `files` is how many there are."""
+    kinds = [re.split(r"[._-]", name.lower())[0] for name in notes]
+    counts = Counter(kinds)
+    most = dict.fromkeys(("readme", "license", "licence"), max(files // 2, _MOST_NOTES))  # one in each data set
+    return [counts[kind] <= most.get(kind, _MOST_NOTES) for kind in kinds]
+
+
 def _companions(files: list[Location]) -> list[Location]:
-    """The files that describe a corpus. Many files called notice or index, or mostly READMEs, are the corpus itself."""
-    notes = {file: re.split(r"[._-]", file.name.lower())[0] for file in files if _NOTE.fullmatch(file.name)}
-    counts = Counter(notes.values())
-    most = dict.fromkeys(("readme", "license", "licence"), max(len(files) // 2, _MOST_NOTES))  # one in each data set
-    few = [file for file, name in notes.items() if counts[name] <= most.get(name, _MOST_NOTES)]
-    return few + [file for file in files if _BOOKKEEPING.fullmatch(file.name)]
+    """The files that describe a corpus."""
+    notes = list({file: None for file in files if NOTE.fullmatch(file.name)})
+    few = itertools.compress(notes, are_companions([file.name for file in notes], len(files)))
+    return [*few, *(file for file in files if BOOKKEEPING.fullmatch(file.name))]
 
 
 def _named_by(path: Location, own: Collection[Location]) -> list[Location] | None:

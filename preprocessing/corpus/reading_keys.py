@@ -14,15 +14,15 @@ _NEEDS = {
     "text_field": ("has fields or columns", _TABLES),
     "separator": ("is CSV or TSV", ("csv", "tsv")),
     "header": ("is CSV or TSV", ("csv", "tsv")),
-    "encoding": ("is a text file", tuple(name for name, one in FORMATS.items() if one.cut)),
+    "encoding": ("is a text file", tuple(name for name, one in FORMATS.items() if one.cut or name == "html")),
 }
 
 
 def _may_be(file: CorpusFile, formats: tuple[str, ...]) -> bool:
-    """An unreadable file may be anything, and gets its own error later."""
+    """An archive may hold anything. So may an unreadable file, which gets its own error later."""
     with closing(cast(Generator, cut_file(file.path, file.options))) as sections:
         first = next(sections, None)
-    return first is not None and first.layout.format in (*formats, "unreadable")
+    return first is not None and first.layout.format in (*formats, "unreadable", "zip", "tar")
 
 
 def check_reading_keys(corpus: Corpus) -> None:

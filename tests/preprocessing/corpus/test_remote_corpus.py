@@ -1,9 +1,12 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 import random
 import shutil
+import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -15,10 +18,12 @@ from bertforge.files.errors import StoreError, UserError
 from bertforge.files.finding import find_files
 from bertforge.files.remote import ranges
 from bertforge.preprocessing.corpus import text_sizes
+from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.settings import CorpusSettings, SourceSettings
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from support.corpora import prose, read
+from support.crawls import HTML, response, warc_record, web_page
 from support.s3_server import s3_server
 
 TREE = [
@@ -137,7 +142,30 @@ def json_lines(texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
 
 
+def as_zip(texts):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("a.jsonl", json_lines(texts))
+    return packed.getvalue()
+
+
+def as_tar(texts):
+    member = tarfile.TarInfo("a.jsonl")
+    member.size = len(content := json_lines(texts))
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+def as_warc(texts):
+    pages = [response(web_page(" ".join(texts[at : at + 20])).encode(), HTML) for at in range(0, len(texts), 20)]
+    return b"".join(gzip.compress(warc_record("response", page, at)) for at, page in enumerate(pages))
+
+
 SAVED = {
+    "zip": as_zip,
+    "tar.gz": as_tar,
+    "warc.gz": as_warc,
+    "html": lambda texts: web_page(" ".join(texts)),
     "txt": lambda texts: "\n\n".join(texts).encode("utf-16"),
     "json": lambda texts: json.dumps([{"text": text} for text in texts]).encode(),
     "csv": lambda texts: "\n".join(["id,text", *(f"1,{text}" for text in texts)]).encode(),
@@ -168,6 +196,16 @@ def test_a_format_is_read_from_a_failing_store_and_an_outage_is_never_skipped(
     last = server.requests[-1].range
     with server.failing(kinds=["403"], when=lambda request: request.range == last), pytest.raises(StoreError):
         read(url, skip_bad=True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "keys"),
+    [("zip", {"text_field": "text"}), ("tar.gz", {"text_field": "text"}), ("html", {"encoding": "cp1252"})],
+)
+def test_keys_for_reading_apply_to_pages_and_inside_archives(server, bucket, ending, keys):
+    url = server.put(f"{bucket}/a.{ending}", SAVED[ending]([prose(random.Random(0), 9)]))
+    check_reading_keys(corpus := find_corpus(CorpusSettings([url], "out", **keys)))
+    assert (corpus.text_size() > corpus.size) == (ending != "html")
 
 
 def test_a_tokenizer_is_read_from_a_store_without_the_weights_beside_it(server, bucket, vocab, tmp_path):
