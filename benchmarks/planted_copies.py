@@ -1,4 +1,4 @@
-"""Near-copies of real text at a known similarity, which is computed on the text and shares no code with `dedup=near`."""
+"""Near-copies of real text at a known similarity. That is computed on the text, with no code of `dedup=near`."""
 
 import json
 import random

@@ -26,6 +26,7 @@ _FEWEST_ITEM_TOKENS, _MOST_ITEM_TOKENS = 1 << 18, 1 << 29
 _GROUP_TOKENS = 1 << 15  # so that the arrays stay in the processor's cache
 _LONGEST_WHOLE = 1 << 16  # tokens. A longer document is hashed in parts, and loses the few shingles between them.
 _BANDS_AT_ONCE = 1 << 18
+_LONGEST_GAP = 1 << 15  # documents whose sketches cost as much to read as a new request
 _ENTRY = np.dtype([("length", np.int64), ("hash", np.uint64)])
 _TABLE = "documents"
 
@@ -62,10 +63,10 @@ def read_sketches(folder: Location, part: Sketched, start: int, stop: int) -> np
 
 
 def gather_sketches(folder: Location, parts: list[Sketched], documents: np.ndarray) -> Iterator[np.ndarray]:
-    """Of `documents`, which are in order, with one read for each part."""
+    """Of `documents`, which are in order, with one read for those that lie close together."""
     cuts = np.searchsorted(documents, [part.stop for part in parts[:-1]])
-    for part, own in zip(parts, np.split(documents, cuts), strict=True):
-        if len(own):
+    for part, in_part in zip(parts, np.split(documents, cuts), strict=True):
+        for own in filter(len, np.split(in_part, np.flatnonzero(np.diff(in_part) > _LONGEST_GAP) + 1)):
             yield read_sketches(folder, part, own[0], own[-1] + 1)[own - own[0]]
 
 

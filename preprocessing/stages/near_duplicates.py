@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from bertforge.files import stores
 from bertforge.files.errors import UserError
 from bertforge.files.stores import Location
 from bertforge.preprocessing.corpus.counts import TokenBlock
-from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
+from bertforge.preprocessing.corpus.sources import Corpus
 from bertforge.preprocessing.corpus.splits import TRAIN, Clusters, drop_duplicates, validation_candidates
 from bertforge.preprocessing.duplicates import matching, screening, sketching
 from bertforge.preprocessing.duplicates.clusters import first_documents, resemblance
@@ -99,20 +98,3 @@ class NearSearch:
 
     def _read(self, path: Location) -> Clusters:
         return Clusters(*np.split(np.frombuffer(stores.read_bytes(path), np.uint32), [self._documents]))
-
-
-def find_near_duplicates(
-    blocks: list[TokenBlock],
-    tokenizer: Tokenizer,
-    settings: PreprocessSettings,
-    scratch: Location,
-    workers: int,
-    run: Callable[..., list[Any]],
-    corpus: Corpus | None = None,
-) -> Clusters:
-    """`run(name, work, [(size, item), ...])` runs one stage."""
-    search = NearSearch(blocks, corpus or find_corpus(settings), tokenizer, settings, scratch, workers)
-    sketched = run("sketch", search.sketch, search.plan_sketches())
-    matched = run("match", search.match, search.plan_matches(sketched))
-    flagged = run("screen", search.screen, search.plan_screening(sketched, matched))
-    return search.clusters(flagged)

@@ -123,3 +123,26 @@ def test_imports_run_one_way(module, forbidden):
     loaded = execute([sys.executable, "-c", f"import sys, bertforge.{module}; print(*sys.modules)"]).stdout.split()
     assert all(map(importlib.util.find_spec, forbidden.split())), "a name that does not exist is never loaded"
     assert f"bertforge.{module}" in loaded and not set(forbidden.split()) & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("spellings", "meant"),
+    [
+        (["true", "True", "1", "yes", "on", "'y'"], True),
+        (["FALSE", "0", "no", "off", "'false'"], False),
+        (["near"], "near"),
+    ],
+)
+def test_dedup_takes_every_spelling_of_a_bool_and_near(spellings, meant, tmp_path, monkeypatch):
+    for number, spelling in enumerate(spellings):
+        monkeypatch.setenv("DEDUP", spelling.strip("'"))
+        (plain := tmp_path / f"plain{number}.yaml").write_text(f"dedup: {spelling}")
+        (referred := tmp_path / f"referred{number}.yaml").write_text("dedup: ${oc.env:DEDUP}")
+        for word in (f"dedup={spelling}", f"--config-name={plain}", f"--config-name={referred}"):
+            assert repr(settings_of("preprocess", word).dedup) == repr(meant)
+
+
+@pytest.mark.parametrize("value", ["nearly", "null", "0.8", "[near]"])
+def test_dedup_refuses_anything_else(value):
+    with pytest.raises(UserError, match="is not known. Choose from true, false, near"):
+        settings_of("preprocess", f"dedup={value}")
