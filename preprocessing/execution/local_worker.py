@@ -12,7 +12,6 @@ from bertforge.files.processes import collect_garbage_less_often, die_with_paren
 
 
 def _serve(connection: Connection) -> None:
-    import bertforge.preprocessing.stages.tokenize  # noqa: F401  # while the job is still starting
     from bertforge.files.errors import UserError
     from bertforge.preprocessing.execution.tasks import run_task
 
