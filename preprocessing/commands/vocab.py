@@ -14,6 +14,7 @@ from bertforge.files.hub import ModelSource
 from bertforge.files.stores import Location
 from bertforge.files.text import read_lines
 from bertforge.preprocessing.corpus.counts import ReadCounts
+from bertforge.preprocessing.corpus.funnel import check_filters_left_text
 from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
 from bertforge.preprocessing.corpus.report import report_reading
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
@@ -86,6 +87,7 @@ def _count_words(settings: VocabSettings, tokenizer: Tokenizer) -> _Sample:
         words = word_counts.commonest_words(list(zip(paths, weights, strict=True)))
     unspaced, total = np.dot(weights, [(one.unspaced, one.total) for one in characters])
     counts = ReadCounts.sum(read_counts, corpus)
+    check_filters_left_text(corpus, counts)
     return _Sample(corpus, words, counts, sum(characters, Characters()), unspaced / max(total, 1))
 
 

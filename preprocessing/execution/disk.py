@@ -1,38 +1,65 @@
 """How much disk a job will need, and whether there is that much."""
 
+import heapq
 import os
 import shutil
 from collections import Counter
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
 from bertforge.files.errors import ResumableError, UserError
 from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
 from bertforge.preprocessing.execution.scratch import Scratch
+from bertforge.preprocessing.filters.applying import apply_filters
+from bertforge.preprocessing.filters.base import Filter
 from bertforge.preprocessing.readers.formats import cut_file, parse_section
+from bertforge.preprocessing.readers.sections import Section
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
 
 _USUAL_TOKENS_A_BYTE = 0.25
 _WORTH_SAMPLING = 1 << 23  # bytes of text
+_SAMPLED_TOKENS, _MOST_SAMPLED_FILES = 100_000, 100
 _ROW_FILL = 0.75
 
 
-def _tokens_a_byte(file: CorpusFile, tokenizer: Tokenizer) -> float:
-    """Judged by the file's first section: most of a MediaWiki dump is markup."""
-    if file.text_size >= _WORTH_SAMPLING:
-        with suppress(UserError, StopIteration), closing(cast(Any, cut_file(file.path, file.options))) as sections:
-            section = next(sections)
-            if size := len(section.text.encode()):
-                paragraphs = [paragraph for document in parse_section(section, file.options) for paragraph in document]
-                return len(tokenizer.encode_corpus(paragraphs)[0]) / size
-    return _USUAL_TOKENS_A_BYTE
+def _first_sections(files: list[CorpusFile]) -> Iterator[tuple[CorpusFile, Section]]:
+    """Of the largest files, which hold the most text."""
+    for file in heapq.nlargest(_MOST_SAMPLED_FILES, files, key=lambda file: file.text_size):
+        with closing(cast(Any, cut_file(file.path, file.options))) as sections:
+            yield from ((file, section) for section in sections)
 
 
-def estimate_tokens(corpus: Corpus, tokenizer: Tokenizer) -> int:
-    largest = {file.source: file for file in sorted(corpus.files, key=lambda file: file.text_size)}
-    return int(sum(corpus.text_size(source) * _tokens_a_byte(file, tokenizer) for source, file in largest.items()))
+def _tokens_a_byte(files: list[CorpusFile], tokenizer: Tokenizer, filters: Sequence[Filter]) -> float:
+    """Most of a crawl or a MediaWiki dump is markup, and filters may drop most of the rest."""
+    size = tokens = 0
+    try:
+        with closing(cast(Any, _first_sections(files))) as sections:
+            for file, section in sections:
+                size += len(section.text.encode()) or section.size
+                documents = parse_section(section, file.options)
+                kept = apply_filters(documents, filters, file.options.language).kept if filters else documents
+                paragraphs = [paragraph for document in kept for paragraph in document]
+                tokens += len(tokenizer.encode_corpus(paragraphs)[0]) if paragraphs else 0
+                if tokens >= _SAMPLED_TOKENS or size >= _WORTH_SAMPLING:
+                    break
+    except ResumableError:
+        raise
+    except UserError:  # the workers report the corpus's first fault, which this may not be
+        return _USUAL_TOKENS_A_BYTE
+    return tokens / max(size, 1)
+
+
+def estimate_tokens(corpus: Corpus, tokenizer: Tokenizer, filters: Sequence[Filter]) -> int:
+    tokens = 0.0
+    for source in range(len(corpus.source_names)):
+        files, size = [file for file in corpus.files if file.source == source], corpus.text_size(source)
+        tokens += size * (
+            _tokens_a_byte(files, tokenizer, filters) if size >= _WORTH_SAMPLING else _USUAL_TOKENS_A_BYTE
+        )
+    return int(tokens)
 
 
 def bytes_needed(tokens: int, settings: PreprocessSettings, tokenizer: Tokenizer) -> tuple[int, int]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from bertforge.files import stores
 from bertforge.preprocessing.corpus import splits
-from bertforge.preprocessing.corpus.counts import TokenBlock
+from bertforge.preprocessing.corpus.counts import ReadCounts, TokenBlock
+from bertforge.preprocessing.corpus.funnel import check_filters_left_text
 from bertforge.preprocessing.corpus.report import CorpusReport, check_usable
 from bertforge.preprocessing.corpus.work_items import CHUNKS, Task, WorkPlanner
 from bertforge.preprocessing.execution import disk
@@ -33,16 +34,22 @@ NEAR_STAGES = ("sketch", "match", "screen")
 def _plan_tokenize(job: Job) -> Plan:
     request, corpus = job.request, job.corpus
     if not job.finished:
-        tokens = disk.estimate_tokens(corpus, request.tokenizer)
+        tokens = disk.estimate_tokens(corpus, request.tokenizer, request.filters)
         log.info(disk.check_disk(tokens, request.settings, request.tokenizer, job.scratch))
     sampled = _SAMPLED_BYTES / corpus.text_size()
     work = partial(tokenize, tokenizer=request.tokenizer, sampled=sampled, filters=request.filters)
     return Plan.of_corpus(work, WorkPlanner(corpus, job.scratch.workers, job.scratch.work))
 
 
+def _check_filters(job: Job) -> None:
+    counts = ReadCounts.sum((part.read_counts for part in job.results("tokenize")), job.corpus)
+    check_filters_left_text(job.corpus, counts)
+
+
 def _blocks(job: Job) -> list[TokenBlock]:
     blocks = [block for part in job.results("tokenize") for block in part.blocks]
     if not any(len(block.lengths) for block in blocks):
+        _check_filters(job)
         raise job.corpus.no_text_error()
     return blocks
 
@@ -71,6 +78,7 @@ def _report(job: Job) -> CorpusReport:
     settings, corpus, parts = job.request.settings, job.corpus, job.results("tokenize")
     for fault in [fault for part in parts for fault in part.read_counts.faults][:_FAULTS_SHOWN]:
         log.warning("skipped: %s", fault)
+    _check_filters(job)
     clusters = _search(job).clusters(job.results("screen")) if settings.dedup == "near" else None
     table = splits.assign_documents(_blocks(job), corpus, settings, clusters)
     check_usable(table, corpus, settings)

@@ -127,7 +127,8 @@ def test_the_bytes_depend_on_the_text_and_seed_and_on_nothing_else(corpus, vocab
     monkeypatch.setattr(scatter, "_FEWEST_ITEM_TOKENS", 1000)
     monkeypatch.setattr(scatter, "_MOST_ITEM_TOKENS", 30_000)
     saved = contents(preprocess(tmp_path / "windows.gz", tmp_path / "saved", vocab, validation_share=0.05))
-    assert b"encoding=utf-16" in saved["report.txt"] and saved | {"report.txt": expected["report.txt"]} == expected
+    naming_the_file = {name: expected[name] for name in ("report.txt", "dropped/duplicates-exact.jsonl")}
+    assert b"encoding=utf-16" in saved["report.txt"] and saved | naming_the_file == expected
     for name, how in {"two": {"workers": 2}, "other": {"runner": "BundleBasedDirectRunner"}}.items():
         monkeypatch.setattr(work_items, "LARGEST_ITEM", 90_000)
         assert contents(preprocess(corpus, tmp_path / name, vocab, validation_share=0.05, **how)) == expected

@@ -234,6 +234,14 @@ def test_the_command_writes_the_funnel_the_dropped_documents_and_a_samples_estim
     assert len(parsed((tmp_path / "dropped/exclude-quotes-dev-txt.jsonl").read_text())) == 4
 
 
+@pytest.mark.parametrize("command", ["vocab", "preprocess"])
+def test_a_command_names_the_filter_that_leaves_nothing(command, folder, vocab, tmp_path):
+    keys = [f"input={folder}/b", "skip_bad=true", "filters=[gopher]", "gopher.min_words=9999", "rule_languages=[all]"]
+    keys += [f"tokenizer={vocab}"] * (command == "preprocess")
+    run = bertforge(command, *keys, f"out={tmp_path}/out", "workers=1", expect=1)
+    assert re.search(r"(?s)the filters leave nothing of input=.*gopher drops 56 of its 56.*\nkept +0 ", run.stderr)
+
+
 def test_the_manifest_has_no_new_entry_unless_a_key_asks_for_it(shards):
     figures = json.loads((shards / "manifest.json").read_text())["corpus"]
     assert not {"funnel", "sample", "near_duplicate_documents"} & figures.keys()
