@@ -18,7 +18,9 @@ from bertforge.preprocessing.readers.sections import SAMPLE_CHARACTERS, Layout, 
 
 UNREAD, NO_TEXT, UNKNOWN_ENTITIES = "references, tables and figures", "articles with no text", "unknown XML entities"
 DEEPEST = 100
-_ROOT = re.compile(r"(?s)(?:\s|<!--.*?-->|<[?!][^<>]*+>?|\]\s*>|%[\w.-]+;)*+<(article|pmc-articleset|OAI-PMH)[\s>]")
+_ROOT = re.compile(
+    r"(?s)(?:\s|<!--.*?(?:-->|\Z)|<[?!][^<>]*+>?|\]\s*>|%[\w.-]+;)*+<(article|pmc-articleset|OAI-PMH)[\s>]"
+)
 _BOUNDARY = r"(?=<article[\s>])"
 _DECLARED = re.compile(r"""<\?xml[^>]*encoding=["']([\w-]+)""")
 _ENTITY = re.compile(r"&(?!(?:amp|lt|gt|quot|apos);)([A-Za-z][\w.-]{0,40};)")

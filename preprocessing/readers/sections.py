@@ -102,6 +102,8 @@ class Section:
     def id_at(self, number: int, unit: str = "line") -> str:
         """For a document that has no id of its own."""
         place = f"{unit} {number}"
+        if not (self.member or self.first_column):
+            return place
         if self.first_column and number == self.first_line:
             place += f", character {self.first_column + 1}"
         elif self.member and number == 1:

@@ -31,8 +31,8 @@ class _Details:
     fields: list[str]
     escaped: bool
     wikitext: bool
-    id_field: str | None
-    url_field: str | None
+    id_field: str  # empty if there is none
+    url_field: str
 
 
 def _first_records(table: Table) -> list[Record]:
@@ -54,14 +54,14 @@ def _first_records(table: Table) -> list[Record]:
     return first
 
 
-def _field_among(names: tuple[str, ...], sample: list[dict[str, Any]]) -> str | None:
+def _field_among(names: tuple[str, ...], sample: list[dict[str, Any]]) -> str:
     """The first of the names that the first record has, as it spells it."""
     found = (name for name in names for fields in sample[:1] if records.value_of(fields, name) is not records.MISSING)
-    return next((records.find_name(sample[0], name) or name for name in found), None)
+    return next((records.find_name(sample[0], name) or name for name in found), "")
 
 
-def _name_in(fields: dict[str, Any], field: str | None) -> str:
-    value = field and records.value_of(fields, field)
+def _name_in(fields: dict[str, Any], field: str) -> str:
+    value = records.value_of(fields, field) if "." in field else fields.get(field)
     return value.strip() if type(value) is str else str(value) if type(value) is int else ""
 
 

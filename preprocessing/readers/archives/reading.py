@@ -88,7 +88,7 @@ class ArchiveCutter:
         else:
             for inner in self._cut(file, self._options):
                 inner.member, self._section.inner = name, inner
-                self._section.position = max(self._section.position, self._file.position)
+                self._section.position = self._file.position
                 yield self._finished()
 
     def _archive(self, archive: OpenFile, kind: str, outer: list[str]) -> Iterator[Section]:

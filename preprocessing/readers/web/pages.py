@@ -38,14 +38,14 @@ def page_text(section: Section, content: bytes, codec: str | None) -> tuple[str,
     tree = HTMLTree.parse(html)
     if tree.body is None or tree.document is None:  # frames
         raise LeftOutError(NO_TEXT)
-    limits.check_depth(tree, unclosed)
+    shown = extract_plain_text(tree, preserve_formatting=False, alt_texts=False)
+    limits.check_depth(tree, unclosed, len(shown))
     text = extract_plain_text(tree, main_content=True, list_bullets=False, alt_texts=False, comments=False)
     if text.count("\ufffd") > _MOST_UNDECODED * len(text):
         raise LeftOutError(GARBLED)
     link = tree.head and tree.head.query_selector("link[rel=canonical]")
     url = (link and link.getattr("href")) or ""
 
-    shown = extract_plain_text(tree, preserve_formatting=False, alt_texts=False)
     section.unread[BOILERPLATE] += max(visible_length(shown) - visible_length(text), 0)
     if not text.strip():
         raise LeftOutError(NO_TEXT)

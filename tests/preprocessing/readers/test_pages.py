@@ -113,6 +113,8 @@ LEFT_OUT = [
     (limits.TOO_DEEP, lambda: page_record(b"".join(b"<p><b id=%d>a<!--</b>--></p>" % n for n in range(3000)), HTML)),
     (limits.TOO_MANY_TAGS, lambda: page_record(b"a<br>" * (limits.MOST_TAGS + 1), HTML)),
     (limits.TOO_MANY_TAGS, lambda: page_record(b"<p a='>' " + b"b " * 9000 + b">words", HTML)),
+    (limits.TOO_MANY_TAGS, lambda: page_record(b"".join(b"<br name-%d>" % n for n in range(20_000)), HTML)),
+    (limits.TOO_DEEP, lambda: page_record(b"<div>" * 200 + b"word " * 400_000, HTML)),
     (limits.TOO_MANY_TAGS, lambda: page_record(b"<select>" + b"<option>a" * 11_000, HTML)),
 ]
 
@@ -126,7 +128,7 @@ def test_a_page_that_is_left_out_is_counted_by_its_reason(reason, record, save):
 def test_tags_that_are_only_left_open_are_within_the_limits(save):
     rows = "<tr><td><font size=2><span>Some words in a cell" * 300
     script = "<script>if (a<b " + "x " * 9000 + ") {}</script>"
-    (document,) = read(save(f"<html>{script}<table>{rows}</table>{'<p>More words.' * 300}"))
+    (document,) = read(save(f"<html>{script}<svg>{'<g/>' * 6000}</svg><table>{rows}</table>{'<p>More words.' * 300}"))
     assert len(document) == 600
 
 
@@ -178,7 +180,7 @@ def test_an_html_file_over_a_limit_is_bad_input_and_what_lies_beside_pages_is_co
 def test_the_share_that_is_kept_is_of_the_text_that_a_page_shows(save):
     path = save(f"<html><script>{'x' * 999}</script><nav>{'menu ' * 10}</nav><p>{'words ' * 12}")
     (section,) = cut_file(path, ReadOptions())
-    counts = FileCounts.of(section, parse_section(section, ReadOptions()))
+    counts = FileCounts.of(section, parse_section(section, ReadOptions()), 0)
     assert (counts.share, counts.unread) == (0.6, {pages.BOILERPLATE: 40})
 
 
