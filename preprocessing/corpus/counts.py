@@ -101,6 +101,7 @@ class ReadCounts:
     changed: Counter[str] = field(default_factory=Counter)  # by the key under `clean`
     faults: list[str] = field(default_factory=list)
     sources: dict[int, SourceCounts] = field(default_factory=dict)
+    members: Counter[str] = field(default_factory=Counter)  # of archives, by how they were read
     rejects: list[StoredRejects] = field(default_factory=list)
 
     def _add(self, other: "ReadCounts") -> None:
@@ -108,6 +109,7 @@ class ReadCounts:
             self.files[index] = self.files[index].add(counts) if index in self.files else counts
         self.dropped += other.dropped
         self.changed += other.changed
+        self.members += other.members
         self.faults = (self.faults + other.faults)[:_FAULTS_SHOWN]
         for source, own in other.sources.items():
             self.sources.setdefault(source, SourceCounts()).add(own)
@@ -140,8 +142,12 @@ class ReadCounts:
                 {reason: n for reason, n in section.dropped.items() if n and _OF_DOCUMENTS.search(reason)}
             )
             source = SourceCounts(counts.read + counts.unread.total(), unusable, len(documents), counts.kept, filtered)
-            faults = section.faults
-            self._add(ReadCounts({file.index: counts}, section.dropped, section.changed, faults, {file.source: source}))
+            files = {file.index: counts} if section.layout.format != "none" else {}  # one that was passed over
+            self._add(
+                ReadCounts(
+                    files, section.dropped, section.changed, section.faults, {file.source: source}, section.members
+                )
+            )
             if kept:
                 yield file, kept
         if filters:
@@ -153,6 +159,8 @@ class ReadCounts:
     def lines(self) -> list[str]:
         kinds = sorted(Counter(str(counts.layout) for counts in self.files.values()).items())
         lines = [f"read {count:,} file{'s' if count > 1 else ''} as {kind}" for kind, count in kinds]
+        for kind, count in sorted(self.members.items()):
+            lines.append(f"read {count:,} member{'s' if count > 1 else ''} of archives as {kind}")
         least = sorted(self.files.values(), key=lambda counts: counts.share)
         lines += map(str, least[:_FILES_SHOWN])
         if others := least[_FILES_SHOWN:]:

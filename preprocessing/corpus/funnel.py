@@ -77,7 +77,9 @@ def token_funnel(parts: Sequence[Tokenized], table: splits.DocumentTable, source
 
     rows = [
         Row("no tokens", documents=sum(part.read_counts.dropped[NO_TOKEN] for part in own)),
-        Row("tokenized", documents=sum(map(len, lengths)), tokens=sum(int(one.sum()) for one in lengths), is_total=True),
+        Row(
+            "tokenized", documents=sum(map(len, lengths)), tokens=sum(int(one.sum()) for one in lengths), is_total=True
+        ),
         *(row(DUPLICATES, kind, split) for split, kind in DUPLICATE_KINDS.items()),
         row(HELD_OUT, "", splits.VALIDATION),
         row("trained on", "", splits.TRAIN)._replace(is_total=True),

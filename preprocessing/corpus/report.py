@@ -231,8 +231,8 @@ class CorpusReport:
         repeated = sum(len(line) * count for line, count in self._repeated_lines())
         if (share := repeated / max(sum(len(line) * count for line, count in self._lines.items()), 1)) > 0.1:
             warnings.append(
-                f"about {share:.0%} of the lines recur in many documents. If they are boilerplate, filters=[c4] removes "
-                "menus and notices, a filter of your own any other line, and dedup=near pages made from one template"
+                f"about {share:.0%} of the lines recur in many documents. If they are boilerplate, filters=[c4] "
+                "removes menus and notices, and a filter of your own can remove any line"
             )
         if not figures["validation_documents"] and settings.validation_share and settings.validation_tokens:
             warnings.append("no documents could be held out, so validation is empty; raise validation_share")

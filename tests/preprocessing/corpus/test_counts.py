@@ -1,5 +1,6 @@
 import json
 import random
+import zipfile
 
 import pytest
 
@@ -46,6 +47,17 @@ def test_prose_that_moves_to_another_field_later_on_stops_the_job_unless_the_fie
     with pytest.raises(UserError, match=r'a.jsonl: it is unclear .*"full" 8\d%, "text" 1\d%.*Set text_field=full'):
         counts_of(path)
     assert 0.1 < counts_of(path, text_field="text").files[0].share < 0.2
+
+
+def test_the_report_says_how_members_were_read_and_lists_no_file_that_was_passed_over(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name in "ab":
+            archive.writestr(f"{name}.jsonl", '{"text": "Some words."}\n' * 2)
+    assert "read 2 members of archives as format=jsonl encoding=utf-8 text_field=text" in counts_of(tmp_path).lines()
+    (site := tmp_path / "site").mkdir()
+    (site / "a.html").write_text(f"<html><body><p>{prose(random.Random(0))}</p></body></html>")
+    (site / "a.css").write_text("p { margin: 0 }")
+    assert counts_of(site, format="html").file_lines() == ["a.html: kept 100% of its text"]
 
 
 def test_broken_records_lower_the_share(tmp_path):

@@ -161,6 +161,17 @@ def test_dropped_documents_say_where_they_are_from_and_why(read, folder):
         assert one["text"].replace(" .", ".") == prose(random.Random(seed), 6).lower()
 
 
+def test_a_copy_of_a_near_duplicate_names_the_document_that_was_kept(read):
+    report = read()
+    near = report.table.originals[report.table.splits == splits.DUPLICATE][1]
+    report.table.splits[near], report.table.originals[near] = splits.NEAR_DUPLICATE, 0
+    files = {name: parsed(text) for name, text in report.dropped_samples().items()}
+    (one,), copy = files["duplicates-near.jsonl"], files["duplicates-exact.jsonl"][1]
+    assert (one["id"], copy["id"], one["kept"]["id"], copy["kept"]["id"]) == ("1-0", "1-28", "0-0", "0-0")
+    assert one["kept"]["text"] == files["duplicates-exact.jsonl"][0]["text"] != one["text"]
+    assert_adds_up(funnel.funnel_entries(report.funnel()))
+
+
 def test_a_users_reasons_are_bounded_and_make_safe_names(read):
     def wild(document):
         if id_of(document).endswith("-1"):
