@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, default=Path(".venv/datatrove"), help="its environment, made if need be")
     parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
     parser.add_argument("--agreement-mb", type=float, default=3, help="of each corpus, at random; 0 skips this part")
-    parser.add_argument("--speed-mb", type=float, default=12, help="of all the corpora, at random; 0 skips this part")
+    parser.add_argument("--speed-mb", type=float, default=16, help="of all the corpora, at random; 0 skips this part")
     arguments = parser.parse_args()
     peer, root = peer_command(arguments.peer), arguments.data / "corpora"
     corpora = {name: read_documents([root / one for one in inputs]) for name, inputs in CORPORA.items()}

@@ -93,7 +93,7 @@ def c4(documents: list[Document], keys: C4Settings, notes: Counter[str]) -> list
         left.append(lines)
     verdicts.check("min_sentences", _enough_sentences(left, keys.min_sentences or 0), "too few sentences")
 
-    for index in np.flatnonzero(verdicts.is_kept):
+    for index in np.flatnonzero(verdicts.is_kept).tolist():
         if not any(left[index]):
             verdicts.all[index] = Dropped("no line left")
         elif removed[index].total():

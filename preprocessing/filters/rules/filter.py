@@ -49,23 +49,23 @@ class RuleFilter:
     def settings(self) -> dict[str, Any]:
         return asdict(self.keys) | {"rule_languages": list(self.languages)}
 
-    def _other_language(self, document: Document, stated: str) -> str | None:
-        """None if the rules judge it: it is in one of their languages, or in none that is clear."""
+    def _judges(self, document: Document, stated: str) -> bool:
+        """Whether it is in one of their languages, or in none that is clear."""
         language = stated
         if isinstance(document, Detected):
             guess = document.guess
             is_plainly_judged = stated == "auto" and is_among(guess.best, self.languages)
             language = guess.best if is_plainly_judged or guess.is_credible else stated
-        return None if ALL in self.languages or language == "auto" or is_among(language, self.languages) else language
+        return ALL in self.languages or language == "auto" or is_among(language, self.languages)
 
     def __call__(self, documents: Sequence[Document], language: str, notes: Counter[str]) -> list[Document | Dropped]:
         if language == "auto" and ALL not in self.languages:
             documents = detected(documents)
         stated = code_of(language)
-        others = [self._other_language(document, stated) for document in documents]
-        notes.update(f"documents in {code} passed unjudged (rule_languages)" for code in others if code)
+        chosen = [index for index, document in enumerate(documents) if self._judges(document, stated)]
+        notes["documents in other languages were not judged (rule_languages)"] += len(documents) - len(chosen)
         verdicts: list[Document | Dropped] = list(documents)
-        for batch in _batches(documents, [index for index, code in enumerate(others) if not code]):
+        for batch in _batches(documents, chosen):
             judged = RULES[self.name]([documents[index] for index in batch], self.keys, notes)
             for index, verdict in zip(batch, judged, strict=True):
                 verdicts[index] = _in_place_of(documents[index], verdict)

@@ -79,7 +79,7 @@ def test_the_rules_pass_other_languages_untouched_unless_they_are_asked_for(pros
     result = filtered(prose[1:], filters=RULES)
     assert list(map(text_of, result.kept)) == prose[1:]
     for name in RULES:
-        notes = {f"documents in {code} passed unjudged (rule_languages)": 1 for code in ("de", "zh")}
+        notes = {"documents in other languages were not judged (rule_languages)": 2}
         assert result.counts.steps[name].notes == notes
 
     german, chinese = reasons(prose[1:], filters=RULES, rule_languages=["en", "de"])

@@ -156,7 +156,7 @@ def test_c4_leaves_what_a_plain_loop_leaves_of_real_documents():
     [  # as spaCy's English splits them
         ("“It's late,” he said (twice).", "“ It 's late , ” he said ( twice ) ."),
         ("Mr. J. Smith of the U.S. paid $3,000.50!", "Mr. J. Smith of the U.S. paid $ 3,000.50 !"),
-        ("well-known and/or 1914-18, AT&T", "well - known and / or 1914 - 18 , AT&T"),
+        ("well-known cats/dogs 1914-18, AT&T", "well - known cats / dogs 1914 - 18 , AT&T"),
         ("so... yes--no -5 @name #tag", "so ... yes -- no -5 @name # tag"),
         ("one,two end.Next o'clock we’ll", "one , two end . Next o'clock we ’ll"),
         ("naïve\u00a0cafe\u0301 NASA. ***", "naïve cafe\u0301 NASA . * * *"),
