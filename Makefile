@@ -7,6 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick lint docs kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
 .PHONY: on-budget class-memory convergence recipe width objectives ablation adaptation modernbert-tiny gpu-check gpu-wheels
+.PHONY: filters
 
 install: $(READY)
 
@@ -69,6 +70,9 @@ on-budget: $(READY)
 
 preprocess-speed: $(READY)
 	.venv/bin/python -m benchmarks.preprocess_speed "$(CORPUS)" $(ARGS)
+
+filters: $(READY)
+	.venv/bin/python -m benchmarks.filters --data "$(or $(DATA),../shared/data)" $(ARGS)
 
 task-scores: $(READY)
 	.venv/bin/python -m benchmarks.task_scores "$(TASKS)" $(ARGS)

@@ -65,6 +65,15 @@ def _remove_leftovers(out: Location) -> None:
             (stores.remove if name == REPORT else stores.remove_tree)(out / name)
 
 
+def _difference(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
+    """Names a filter's keys only where both jobs have the same filters."""
+    names = [[name for name, _ in content.get("filters", [])] for content in (stored, wanted)]
+    if names[0] != names[1]:
+        return f"the filters are {names[0]} there and {names[1]} here"
+    there, here = (content | dict(content.get("filters", [])) | {"filters": None} for content in (stored, wanted))
+    return keys.differences(keys.flatten(there), keys.flatten(here))
+
+
 def _finished_sets(request: Request) -> list[ShardSet]:
     """What this same job has already written to `out`. Anything else there is an error."""
     out, lengths = request.out, request.settings.seq_len
@@ -74,7 +83,7 @@ def _finished_sets(request: Request) -> list[ShardSet]:
     for found in finished:
         if found.seq_len not in lengths or found.folder != set_folder(request, found.seq_len):
             raise different_job(out, f"seq_len is {[one.seq_len for one in finished]} there and {lengths} here")
-        if difference := keys.differences(found.settings, request.content(found.seq_len)):
+        if difference := _difference(found.settings, request.content(found.seq_len)):
             raise different_job(out, difference)
         if found.tokenizer.fingerprint != request.tokenizer.fingerprint:
             raise different_job(out, "they were made with another tokenizer")

@@ -205,6 +205,7 @@ def test_finished_shards_are_never_overwritten(corpus, vocab, numbered, tmp_path
     for source, tokenizer, changes, message in [
         (corpus, vocab, {"seed": 3}, "seed is 0 there and 3 here"),
         (corpus, vocab, {"seq_len": [24, 48]}, "seq_len is"),
+        (corpus, vocab, {"filters": ["c4"]}, r"the filters are \[\] there and \['c4'\] here"),
         (corpus, numbered, {}, "another tokenizer"),
         (tmp_path / "edited", vocab, {}, "other text"),
     ]:
