@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import logging
 from collections import Counter
 from typing import Any
 
@@ -14,6 +15,8 @@ from bertforge.preprocessing.shards.format import SPLITS, ShardSet, Split, open_
 from bertforge.preprocessing.shards.remote import RemoteSplit
 from bertforge.preprocessing.tokenizer.byte_level import ByteLevelTokenizer
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _LABELS = {IS_NEXT: "B follows A", NOT_NEXT: "B does not follow A", NO_PAIR: "no pair"}
 _TOKENS_AT_A_TIME, _LONGEST_SHOWN = 1 << 22, 512
@@ -178,6 +181,8 @@ def _print_rows(shards: ShardSet, count: int) -> None:
 
 def run(settings: InspectSettings) -> None:
     sets = open_shard_sets(settings.data)
+    for warning in sets[0].warnings():
+        log.warning(warning)
     if settings.json:
         by_length = {str(shards.seq_len): statistics(shards, settings.sample_mb) for shards in sets}
         print(json.dumps(by_length if len(sets) > 1 else by_length[str(sets[0].seq_len)], indent=1))

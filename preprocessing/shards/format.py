@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -129,6 +129,13 @@ class ShardSet:
     def remote_splits(self) -> list[RemoteSplit]:
         """[train, validation] in a store, and none on a disk."""
         return [split for split in (self.train, self.validation) if isinstance(split, RemoteSplit)]
+
+    def warnings(self) -> Iterator[str]:
+        if (sample := self.manifest["corpus"].get("sample")) and sample["bytes"] < sample["corpus_bytes"]:
+            yield (
+                f"{self.folder} holds only {100 * sample['bytes'] / sample['corpus_bytes']:.3g}% of its corpus. "
+                "For all of it, run `bertforge preprocess` without sample_mb"
+            )
 
     @cached_property
     def fingerprint(self) -> str:

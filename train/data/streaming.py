@@ -73,7 +73,8 @@ class ReadAhead:
                     self._wanted.put((self._split, index))
             steps.append(size)
             held += size
-            self._next, self._last = next(self._needs, None), self._next
+            self._last = self._next
+            self._next = next(self._needs, None)
         self._since_validation += steps.popleft()
         if self._since_validation > self._room:
             self._keep_validation()

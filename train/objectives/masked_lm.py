@@ -89,6 +89,7 @@ class MaskedLmObjective(MaskedLmLoss):
         return f"about {tokens:,.0f} tokens, {self.passes(rows):,.2f} passes over the original text"
 
     def warnings(self, batch_size: int) -> Iterator[str]:
+        yield from self.shards.warnings()
         if batch_size > len(self.shards.train):
             yield f"a batch is over all {len(self.shards.train):,} rows of {self.shards.folder}: lower batch_size"
         if not self.can_validate:

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 from support.commands import bertforge, read_rows
 
@@ -33,3 +34,12 @@ def test_inspect_reads_well_with_weighted_sources_no_pairs_and_no_validation(voc
         r"tokens to predict +[\d.]+% +-\n", printed
     )
     assert not re.search(r"[{}']|None|whose B", printed)
+
+
+def test_shards_of_a_sample_are_warned_of(shards, tmp_path):
+    data, manifest = shutil.copytree(shards, tmp_path / "data"), json.loads((shards / "manifest.json").read_text())
+    manifest["corpus"]["sample"] = {"bytes": 5, "corpus_bytes": 200}
+    (data / "manifest.json").write_text(json.dumps(manifest))
+    warning = f"warning: {data} holds only 2.5% of its corpus"
+    assert warning in bertforge("inspect", f"data={data}", "rows=0").stderr
+    assert warning in bertforge("pretrain", f"data={data}", f"out={tmp_path}/run", "model=tiny", "dry_run=true").stdout
