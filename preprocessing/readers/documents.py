@@ -40,7 +40,7 @@ def text_of(document: Document) -> str:
     return "".join(map(operator.add, gaps_of(document), document))
 
 
-def _bounded(name: str, longest: int) -> str:
+def bounded(name: str, longest: int) -> str:
     """Valid UTF-8. Long names that differ stay different."""
     name = name if name.isascii() else name.encode("utf-8", "backslashreplace").decode()
     return name if len(name) <= longest else f"{name[: longest - 9]}~{zlib.crc32(name.encode()):08x}"
@@ -53,8 +53,8 @@ def cut_documents(
 
     A text with nothing in it gives one empty document, so that it can be counted.
     """
-    id = id if len(id) <= LONGEST_ID and id.isascii() else _bounded(id, LONGEST_ID)
-    url = url and _bounded(url, LONGEST_URL)
+    id = id if len(id) <= LONGEST_ID and id.isascii() else bounded(id, LONGEST_ID)
+    url = url and bounded(url, LONGEST_URL)
     document, size, number, gap = SpacedDocument(id, url), 0, 1, ""
     for line in lines:
         if paragraph := line.strip():

@@ -1,5 +1,6 @@
 """The table of formats, and reading a file through it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from bertforge.preprocessing.readers.archives.reading import KINDS as ARCHIVES
 from bertforge.preprocessing.readers.archives.reading import ArchiveCutter
 from bertforge.preprocessing.readers.detection import TAG as TAG
 from bertforge.preprocessing.readers.detection import detect_format
-from bertforge.preprocessing.readers.documents import Document
+from bertforge.preprocessing.readers.documents import Document, id_of, url_of
 from bertforge.preprocessing.readers.sections import Layout, ReadOptions, Section
 from bertforge.preprocessing.readers.web import pages, warc, wet
 
@@ -130,5 +131,6 @@ def parse_section(section: Section, options: ReadOptions) -> list[Document]:
         raise UserError(f"{section.faults[0]} To leave bad input out instead, set skip_bad=true.")
     if is_archive:
         return documents
-    section.dropped[EMPTY] += documents.count([])
+    for empty in itertools.filterfalse(None, documents):
+        section.leave_out(EMPTY, id_of(empty), url_of(empty))
     return [_mend_letters(section, document) for document in documents if document]

@@ -126,11 +126,11 @@ def _read_article(section: Section, source: str, place: str) -> Iterator[Documen
     paragraphs = _paragraphs([*abstracts, *article.findall("body")])
     section.texts.append(text := "\n".join([*title, *paragraphs] if paragraphs else []))
     section.unread[UNREAD] += max(visible_length("".join(article.itertext())) - visible_length(text), 0)
+    id, url = _name(article)
     if paragraphs:
-        id, url = _name(article)
         yield from cut_documents([*title, *paragraphs], id=id or place, url=url)
     else:
-        section.dropped[NO_TEXT] += 1
+        section.leave_out(NO_TEXT, id or place, url)
 
 
 def parse(section: Section) -> Iterator[Document]:

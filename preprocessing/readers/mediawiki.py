@@ -65,12 +65,12 @@ def parse(section: Section) -> Iterator[Document]:
         try:
             page = ElementTree.fromstring(re.sub(rf"(</?){site.prefix}", r"\1", source) if site.prefix else source)
             text = "".join(element.text or "" for element in page.findall("revision/text")[-1:])
+            title = page.findtext("title", "").strip()
+            url = site.articles and title and site.articles + quote(title.replace(" ", "_"), safe="/:(),!*;@$")
+            id = title or f"{section.id_at(section.first_line)}, page {index}"
             if reason := _why_dropped(page, text, site):
-                section.dropped[reason] += 1
+                section.leave_out(reason, id, url)
             else:
-                title = page.findtext("title", "").strip()
-                url = site.articles and title and site.articles + quote(title.replace(" ", "_"), safe="/:(),!*;@$")
-                id = title or f"{section.id_at(section.first_line)}, page {index}"
                 yield from cut_documents(list(wiki_markup.paragraphs(text, unshown)), id=id, url=url)
         except ElementTree.ParseError as error:
             cause = f"this page is not well-formed XML ({str(error).partition(':')[0]})"

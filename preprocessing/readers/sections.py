@@ -13,7 +13,7 @@ from bertforge.files.errors import ResumableError, UnclearError, UserError
 from bertforge.files.stores import Location
 from bertforge.files.tables.records import TableOptions, visible_length
 from bertforge.files.text import BOM, LONGEST_RECORD, TOO_LONG, BinaryFileError, TextFile, has_surrogates
-from bertforge.preprocessing.readers.documents import CHAPTER, break_before
+from bertforge.preprocessing.readers.documents import CHAPTER, LONGEST_ID, LONGEST_URL, bounded, break_before
 from bertforge.preprocessing.settings import CleanSettings
 
 SECTION_CHARACTERS = 1 << 20
@@ -85,6 +85,7 @@ class Section:
     is_last: bool = False
     position: int = 0  # how far into the stored file it reaches, in bytes
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    left_out: list[tuple[str, str, str]] = field(default_factory=list)  # (reason, id, URL), of those that have an id
     faults: list[str] = field(default_factory=list)  # the first few
     unread: Counter[str] = field(default_factory=Counter)  # characters of prose that are not in `text`, by where
     changed: Counter[str] = field(default_factory=Counter)  # texts, by the key under `clean`
@@ -118,9 +119,14 @@ class Section:
         self.changed[key] += cleaned != text
         return cleaned
 
-    def fault(self, error: UserError | str, reason: str = BROKEN_RECORDS) -> None:
-        """Notes bad input. Whoever reads the section decides whether that ends the job."""
+    def leave_out(self, reason: str, id: str, url: str = "") -> None:
         self.dropped[reason] += 1
+        if id:
+            self.left_out.append((reason, bounded(id, LONGEST_ID), bounded(url, LONGEST_URL)))
+
+    def fault(self, error: UserError | str, reason: str = BROKEN_RECORDS, id: str = "") -> None:
+        """Notes bad input. Whoever reads the section decides whether that ends the job."""
+        self.leave_out(reason, id)
         if len(self.faults) < FAULTS_KEPT:
             self.faults.append(str(error))
 
@@ -138,7 +144,7 @@ class Section:
         """`offset` is into `text`."""
         # Counting lines for every fault would take quadratic time in a section that is all faults.
         line = self.first_line + self.text.count("\n", 0, offset) if len(self.faults) < FAULTS_KEPT else 0
-        self.fault(f"{self.layout.path}, line {line}: {message}")
+        self.fault(f"{self.layout.path}, line {line}: {message}", id=self.id_at(line) if line else "")
 
 
 def _without_undecoded(section: Section, file: TextFile, keep_line_numbers: bool) -> Section:
@@ -146,7 +152,7 @@ def _without_undecoded(section: Section, file: TextFile, keep_line_numbers: bool
         kept = []
         for number, line in enumerate(section.text.split("\n"), section.first_line):
             if problem := file.undecoded(line):
-                section.fault(file.error(number, problem))
+                section.fault(file.error(number, problem), id=section.id_at(number))
                 section.unread[BROKEN_RECORDS] += visible_length(line)
             if not problem or keep_line_numbers:  # in plain text, an empty line would end a document
                 kept.append("" if problem else line)

@@ -55,9 +55,10 @@ def _first_records(table: Table) -> list[Record]:
 
 
 def _field_among(names: tuple[str, ...], sample: list[dict[str, Any]]) -> str:
-    """The first of the names that the first record has, as it spells it."""
-    found = (name for name in names for fields in sample[:1] if records.value_of(fields, name) is not records.MISSING)
-    return next((records.find_name(sample[0], name) or name for name in found), "")
+    """The first of the names that a record has, as it spells it."""
+    fields = {name: value for one in sample for name, value in one.items()}
+    found = (name for name in names if records.value_of(fields, name) is not records.MISSING)
+    return next((records.find_name(fields, name) or name for name in found), "")
 
 
 def _name_in(fields: dict[str, Any], field: str) -> str:
@@ -116,7 +117,7 @@ def _add_texts(section: Section, table: Table) -> bool:
             try:
                 text, fields = _text_of(record, names), record.fields
             except ValueError as error:
-                section.fault(f"{table.place(record.number)}: {error}")
+                section.fault(f"{table.place(record.number)}: {error}", id=section.id_at(record.number, table.unit))
                 section.unread[sections.BROKEN_RECORDS] += records.prose_sizes([record.fields]).total()
                 text = ""
             else:

@@ -24,6 +24,7 @@ def _check_guessed_field(inner: Section, lenience: int) -> None:
 def _add_counts(section: Section, inner: Section) -> None:
     section.texts += [inner.text, *inner.texts]
     section.faults += inner.faults[: FAULTS_KEPT - len(section.faults)]
+    section.left_out += inner.left_out
     for name in ("dropped", "unread", "changed"):
         if counts := getattr(inner, name):
             getattr(section, name).update(counts)

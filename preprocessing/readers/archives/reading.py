@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from types import SimpleNamespace
 
+from bertforge.files import finding
 from bertforge.files.archives import OpenFile, first_bytes, is_compressed
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.readers import sections
@@ -29,7 +30,7 @@ def _why_passed_over(member: Member, archive: OpenFile, options: ReadOptions) ->
         return HIDDEN
     if not member.read:
         return LINKS
-    if companions.BOOKKEEPING.fullmatch(name):
+    if finding.BOOKKEEPING.fullmatch(name):
         return COMPANIONS
     if companions.NOT_TEXT.search(name):
         return sections.BINARY_FILES
@@ -68,7 +69,10 @@ class ArchiveCutter:
 
     def _add(self, packed: Packed) -> Iterator[Section]:
         self._section.packed.append(packed)
-        self._size += len(packed.content) + _MEMBER_COST
+        return self._grown(len(packed.content))
+
+    def _grown(self, size: int) -> Iterator[Section]:
+        self._size += size + _MEMBER_COST
         if self._size >= sections.SECTION_CHARACTERS:
             yield self._finished()
 
@@ -76,7 +80,7 @@ class ArchiveCutter:
         name = "/".join([*outer, member.name])
         if (content := _small_content(file, member.size)) is not None:
             packed = Packed(name, content, note=str(file))
-            if self._notes_size < _MOST_NOTES_HELD and companions.NOTE.fullmatch(member.name.rpartition("/")[2]):
+            if self._notes_size < _MOST_NOTES_HELD and finding.NOTE.fullmatch(member.name.rpartition("/")[2]):
                 self._notes.append(packed)
                 self._notes_size += len(content) + _MEMBER_COST
             else:
@@ -97,7 +101,8 @@ class ArchiveCutter:
             self._count += 1
             self._section.position = self._file.position
             if reason := _why_passed_over(member, archive, self._options):
-                self._section.dropped[reason] += 1
+                self._section.leave_out(reason, "/".join([*outer, member.name]))
+                yield from self._grown(0)
                 continue
             with closing(archive.member(place_of(archive, member.name), SimpleNamespace(read=member.read))) as file:
                 try:
@@ -114,8 +119,9 @@ class ArchiveCutter:
         except UserError as error:
             self._section.broken(error)
         names = [note.name.rpartition("/")[2] for note in self._notes]
-        for note, is_companion in zip(self._notes, companions.are_companions(names, self._count), strict=True):
-            self._section.dropped[COMPANIONS] += is_companion
-            if not is_companion:
+        for note, is_companion in zip(self._notes, finding.are_companions(names, self._count), strict=True):
+            if is_companion:
+                self._section.leave_out(COMPANIONS, note.name)
+            else:
                 yield from self._add(note)
         yield self._finished()

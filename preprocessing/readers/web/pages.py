@@ -70,15 +70,16 @@ def cut(file: OpenFile, options: ReadOptions) -> Iterator[Section]:
 def parse(section: Section) -> Iterator[Document]:
     """A file that is over a limit is bad input. In a crawl, where some always are, it is only counted."""
     (page,) = section.packed
+    id = section.member or page.name
     try:
         if len(page.content) > limits.LARGEST_PAGE:
             raise LeftOutError(limits.TOO_LARGE)
         text, url = page_text(section, page.content, page.note)
     except LeftOutError as error:
         if (reason := str(error)) == NO_TEXT:
-            section.dropped[reason] += 1
+            section.leave_out(reason, id)
         else:
             remedy = "Set encoding=..." if reason == GARBLED else "Split it, or extract its text first."
-            section.fault(UserError(f"{section.layout.path}: {reason} are not read. {remedy}"), reason)
+            section.fault(UserError(f"{section.layout.path}: {reason} are not read. {remedy}"), reason, id)
     else:
-        yield from cut_documents(text.splitlines(), id=section.member or page.name, url=url)
+        yield from cut_documents(text.splitlines(), id=id, url=url)

@@ -48,12 +48,13 @@ def cut(file: OpenFile, options: ReadOptions) -> Iterator[Section]:
         for number, record in enumerate(read_records(file, limits.LARGEST_PAGE)):
             section.position = record.position
             if record.problem:
-                section.fault(f"{file}, record {max(number, 1)}: {record.problem}")
+                section.fault(f"{file}, record {max(number, 1)}: {record.problem}", id=f"record {number}")
             elif record.kind not in _ABOUT_PAGES:
                 try:
                     section.packed.append(Packed(record.id, _response(record), record.url))
                 except LeftOutError as reason:
-                    section.dropped[str(reason)] += 1
+                    section.leave_out(str(reason), record.id or f"record {number}", record.url)
+                    size += len(record.url) + 100  # or a file of images would be one section
                 else:
                     section.numbers.append(number)
                     size += record.length
@@ -70,11 +71,12 @@ def cut(file: OpenFile, options: ReadOptions) -> Iterator[Section]:
 
 def parse(section: Section) -> Iterator[Document]:
     for page, number in zip(section.packed, section.numbers, strict=True):
+        id = page.name or section.id_at(number, "record")
         try:
             headers, body = responses.split_response(page.content)
             codec = charsets.codec_of(responses.charset_in(headers.get("content-type", "")))
             text, _ = pages.page_text(section, responses.page_of(headers, body), codec)
         except LeftOutError as reason:
-            section.dropped[str(reason)] += 1
+            section.leave_out(str(reason), id, page.url)
         else:
-            yield from cut_documents(text.splitlines(), id=page.name or section.id_at(number, "record"), url=page.url)
+            yield from cut_documents(text.splitlines(), id=id, url=page.url)

@@ -21,13 +21,13 @@ def cut(file: TextFile, options: ReadOptions) -> Iterator[Section]:
             if record.kind == "response":
                 raise UserError(f"{file.path}: this is a WARC file of raw pages, and no WET file. Set format=warc.")
             if problem := TOO_LONG if record.length > LONGEST_RECORD else record.problem or file.undecoded(text):
-                section.fault(f"{file.path}, record {max(number, 1)}: {problem}")
+                section.fault(f"{file.path}, record {max(number, 1)}: {problem}", id=f"record {number}")
             elif record.kind == "conversion":
                 section.texts.append(text)
                 section.names.append((record.id, record.url))
                 section.numbers.append(number)
             elif record.kind not in (None, "warcinfo"):
-                section.dropped[NO_PAGE] += 1
+                section.leave_out(NO_PAGE, record.id, record.url)
             section.position = record.position
             if (size := size + len(text)) >= sections.SECTION_CHARACTERS:
                 yield section

@@ -19,11 +19,11 @@ from bertforge.files.errors import StoreError, UnclearError, UserError
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.readers.archives import reading
 from bertforge.preprocessing.readers.documents import LONGEST_ID, id_of, text_of, url_of
-from bertforge.preprocessing.readers.formats import cut_file
+from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.readers.sections import BINARY_FILES, BROKEN_FILES, ReadOptions
 from bertforge.preprocessing.settings import CorpusSettings
 from support.corpora import prose, read
-from support.crawls import HTML, response, warc_record, web_page
+from support.crawls import HTML, record_id, response, warc_record, web_page
 from support.s3_server import s3_server
 
 RNG = random.Random(0)
@@ -240,6 +240,18 @@ def test_a_document_has_its_records_id_or_else_its_place(kind, save):
 def test_the_parts_of_a_text_that_was_cut_are_told_apart(layout, between, save):
     ids = list(map(id_of, read(save(between.join(TEXTS)), 1000, format=layout, chapter=300)))
     assert len(set(ids)) == len(ids) > 20 and all(ids)
+
+
+def test_what_is_left_out_is_named_too(save):
+    crawl = warc_record("response", response(b"", HTML, status="404 Gone"), 1)
+    members = {"a.png": "x", "b.jsonl": json_lines({"text": ONE}, {"id": "x", "text": " "}) + "{oops", "c.warc": crawl}
+    (section,) = cut_file(save(zipped(members)), options := ReadOptions(skip_bad=True))
+    parse_section(section, options)
+    assert [one[1:] for one in section.left_out] == [
+        *(("a.png", ""), ("b.jsonl, line 3", ""), ("x", "")),
+        (record_id(1), "https://site1.example/page/1"),
+    ]
+    assert Counter(one[0] for one in section.left_out) == +section.dropped
 
 
 def test_an_id_is_short_and_valid(save):
