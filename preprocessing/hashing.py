@@ -2,15 +2,20 @@
 
 import numpy as np
 
+_STEP, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
 
 def hash64(*keys: int | np.ndarray) -> np.ndarray:
     """64 random bits for each combination of the (broadcast) keys, by SplitMix64's mixing function."""
     state = np.zeros(1, np.uint64)
     for key in keys:
-        state = (state ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
+        state = state ^ np.asarray(key).astype(np.uint64, copy=False)
+        state += _STEP
+        state ^= state >> 30
+        state *= _FIRST
+        state ^= state >> 27
+        state *= _SECOND
+        state ^= state >> 31
     return state
 
 

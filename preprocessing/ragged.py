@@ -18,7 +18,9 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Ranges end to end: starts [10, 4], lengths [2, 3] -> [10, 11, 4, 5, 6]."""
     offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    indexes = np.repeat(starts - offsets[:-1], lengths)
+    indexes += np.arange(offsets[-1])
+    return indexes
 
 
 def take_ranges(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -27,7 +29,7 @@ def take_ranges(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> 
     taken = np.empty(offsets[-1], values.dtype)
     cuts = [*np.searchsorted(offsets, np.arange(0, offsets[-1], _PART)), len(lengths)]
     for first, last in itertools.pairwise(cuts):
-        taken[offsets[first] : offsets[last]] = values[ranges(starts[first:last], lengths[first:last])]
+        taken[offsets[first] : offsets[last]] = values.take(ranges(starts[first:last], lengths[first:last]))
     return taken
 
 

@@ -112,9 +112,8 @@ def _plan_scatter(job: Job) -> Plan:
     job.journal("summary").keep((_summarize(report), passes))
     disk.check_disk(report.table.tokens(splits.TRAIN), settings, tokenizer, scratch)
     work = partial(scatter.scatter, passes=passes, repeats=report.repeats, settings=settings, scratch=scratch.work)
-    return Plan.of_items(
-        work, scatter.plan_ranges(_blocks(job), report.table, report.repeats, scratch.workers, scratch.work)
-    )
+    items = scatter.plan_ranges(_blocks(job), report.table, report.repeats, scratch.workers, scratch.work, passes)
+    return Plan.of_items(work, items)
 
 
 def _with_length(write: Callable[[Bucket], ShardEntry], bucket: Bucket) -> tuple[int, int, ShardEntry]:

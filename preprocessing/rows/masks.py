@@ -3,16 +3,18 @@
 All chance comes from `noise`, 32 random bits for each token, so a row's masks do not depend on the rows beside it.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from bertforge.preprocessing.hashing import below, uniform
-from bertforge.preprocessing.ragged import offsets_of, ranges, to_arrow
+from bertforge.preprocessing.ragged import look_up, offsets_of, ranges, to_arrow
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
 _SPAN_END_CHANCE, _LONGEST_SPAN = 0.2, 10  # in words, as in SpanBERT
+_TOKENS_AT_ONCE = 1 << 20  # each takes up to 50 bytes meanwhile
 _COUNT, _SPAN, _ROUNDING, _ACTION, _REPLACEMENT = range(5)  # what a random number is drawn for
 
 
@@ -33,13 +35,15 @@ def _choose_tokens(eligible: np.ndarray, lengths: np.ndarray, wanted: np.ndarray
     """Each row takes its tokens with the smallest random keys. The column, in the low bits, breaks ties."""
     never = np.iinfo(np.uint32).max
     columns = np.arange(lengths.max(), dtype=np.uint32)
-    inside = columns < lengths[:, None]
+    inside = columns < lengths.astype(np.uint32)[:, None]
     keys = np.full(inside.shape, never, np.uint32)
     keys[inside] = np.where(eligible, noise << 16, never)
     keys |= columns
     keys.sort(axis=1)
-    chosen = keys[columns < wanted[:, None]] & 0xFFFF
-    return np.sort(chosen + np.repeat(offsets_of(lengths)[:-1], wanted))
+    is_wanted = columns[: wanted.max()] < wanted[:, None]
+    chosen = np.where(is_wanted, keys[:, : wanted.max()] & 0xFFFF, never)
+    chosen.sort(axis=1)
+    return chosen[is_wanted] + np.repeat(offsets_of(lengths)[:-1], wanted)
 
 
 def _words(
@@ -70,7 +74,7 @@ def _choose_words(
     return chosen, sizes[chosen]
 
 
-def masked_columns(
+def _masked_columns(
     ids: np.ndarray,
     word_starts: np.ndarray,
     lengths: np.ndarray,
@@ -78,8 +82,7 @@ def masked_columns(
     masking: Masking,
     tokenizer: Tokenizer,
 ) -> dict[str, pa.Array]:
-    """For flat rows, the shard's columns that the masks decide."""
-    eligible, offsets = tokenizer.is_ordinary[ids], offsets_of(lengths)
+    eligible, offsets = look_up(tokenizer.is_ordinary, ids), offsets_of(lengths)
     wanted = _wanted(eligible, offsets, noise, masking.rate)
     if masking.unit == "token":
         positions = _choose_tokens(eligible, lengths, wanted, noise)
@@ -99,3 +102,22 @@ def masked_columns(
         "masked_positions": to_arrow((positions - np.repeat(offsets[:-1], counts)).astype(np.uint16), counts),
         "masked_ids": to_arrow(ids[positions], counts),
     }
+
+
+def masked_columns(
+    ids: np.ndarray,
+    word_starts: np.ndarray,
+    lengths: np.ndarray,
+    noise: np.ndarray,
+    masking: Masking,
+    tokenizer: Tokenizer,
+) -> dict[str, pa.Array]:
+    """For flat rows, the shard's columns that the masks decide."""
+    rows_at_once = max(_TOKENS_AT_ONCE // int(lengths.max()), 1)
+    if len(lengths) <= rows_at_once:
+        return _masked_columns(ids, word_starts, lengths, noise, masking, tokenizer)
+    offsets, parts = offsets_of(lengths), []
+    for first, last in itertools.pairwise([*range(0, len(lengths), rows_at_once), len(lengths)]):
+        own = slice(offsets[first], offsets[last])
+        parts.append(_masked_columns(ids[own], word_starts[own], lengths[first:last], noise[own], masking, tokenizer))
+    return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}

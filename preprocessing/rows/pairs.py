@@ -55,9 +55,9 @@ def _donors(b: Segments, sources: np.ndarray, rng: np.random.Generator) -> np.nd
     chosen = rng.permutation(rows)[: (rows + 1) // 4 * 2 or rows // 2]
     # Within a source, or a change of language or style would give the label away.
     chosen = chosen[np.lexsort((b.lengths[chosen], sources[chosen]))]
-    documents = b.documents.tolist()
+    documents = b.documents.data
     waiting: list[int] = []  # all from one document
-    for row in chosen.tolist():
+    for row in chosen.data:
         if waiting and documents[waiting[-1]] != documents[row]:
             partner = waiting.pop()
             donors[row], donors[partner] = partner, row

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bertforge.files import stores
 from bertforge.files.stores import Location
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.rows import masks
 from bertforge.preprocessing.rows.pairs import Segments, join, label_pairs
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.shards.format import ShardEntry, batch_rows, schema, write_shard
-from bertforge.preprocessing.stages.scatter import Pass, chunk_schema
+from bertforge.preprocessing.stages.chunk_files import chunk_schema, read_chunks
+from bertforge.preprocessing.stages.scatter import Pass
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
 from bertforge.preprocessing.tokenizer.template import Template
 
@@ -22,23 +22,17 @@ from bertforge.preprocessing.tokenizer.template import Template
 class Bucket:
     of: Pass
     number: int
-    extents: np.ndarray  # [chunk files, 2]: where its record batch starts and stops in each
+    extents: np.ndarray  # [chunk files, 2]: where its record batches start and stop in each
     shard: Location
-
-
-def _read_chunks(bucket: Bucket, files: list[Location], schema: pa.Schema) -> pa.Table:
-    batches = []
-    for path, (start, stop) in zip(files, bucket.extents.tolist(), strict=True):
-        batches.append(pa.ipc.read_record_batch(pa.py_buffer(stores.read_range(path, start, stop)), schema))
-    return pa.Table.from_batches(batches)
 
 
 def _rows(chunks: pa.Table, bucket: Bucket, settings: PreprocessSettings, tokenizer: Tokenizer) -> Iterator[dict]:
     """The columns of each of the shard's record batches. One is small enough to stay in the processor's cache."""
     rng = np.random.default_rng([bucket.of.seed, bucket.number])
     tokens, chunk_lengths = ragged.from_arrow(chunks["tokens"])
-    starts, documents = ragged.offsets_of(chunk_lengths)[:-1], chunks["document"].to_numpy()
-    a_lengths = chunks["a_length"].to_numpy().astype(np.int64)
+    # Four bytes each, as a bucket of very short rows has millions.
+    starts, documents = ragged.offsets_of(chunk_lengths)[:-1].astype(np.int32), chunks["document"].to_numpy()
+    chunk_lengths, a_lengths = chunk_lengths.astype(np.int32), chunks["a_length"].to_numpy().astype(np.int32)
     order = np.argsort(chunks["key"].to_numpy(), kind="stable")
     a = Segments(starts, a_lengths, documents).take(order)
     b = Segments(starts + a_lengths, chunk_lengths - a_lengths, documents).take(order)
@@ -64,5 +58,5 @@ def _rows(chunks: pa.Table, bucket: Bucket, settings: PreprocessSettings, tokeni
 
 
 def gather(bucket: Bucket, files: list[Location], settings: PreprocessSettings, tokenizer: Tokenizer) -> ShardEntry:
-    chunks = _read_chunks(bucket, files, chunk_schema(marked_dtype(tokenizer)))
+    chunks = read_chunks(files, bucket.extents, chunk_schema(marked_dtype(tokenizer)))
     return write_shard(bucket.shard, schema(tokenizer), _rows(chunks, bucket, settings, tokenizer))

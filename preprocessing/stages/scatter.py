@@ -5,13 +5,14 @@ With `gather`, it shuffles the whole corpus through files, in flat memory.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from bertforge.files import stores
+from bertforge.files.processes import process_name
 from bertforge.files.stores import Location
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus.counts import TokenBlock
@@ -20,10 +21,14 @@ from bertforge.preprocessing.corpus.token_files import read_block
 from bertforge.preprocessing.hashing import hash64, uniform
 from bertforge.preprocessing.rows.chunks import Chunks, Documents, cut_chunks
 from bertforge.preprocessing.settings import PreprocessSettings
+from bertforge.preprocessing.stages.chunk_files import chunk_schema, merge
 from bertforge.preprocessing.tokenizer.template import Template
 
 BUCKET_TOKENS = 1 << 24
 _MOST_ITEM_TOKENS, _FEWEST_ITEM_TOKENS = 1 << 24, 1 << 18
+_DOCUMENT_TOKENS = 16  # that take as much memory as a document itself does
+# Beyond the first number of files, an item merges those of several ranges: as many as make the second with one pass.
+_MOST_UNMERGED, _MOST_MERGED = 256, 32
 _TABLE = "documents"
 _ENTRY = np.dtype([("id", np.uint64), ("length", np.int64), ("source", np.uint16), ("split", np.int8)])
 
@@ -64,27 +69,30 @@ def plan_passes(table: DocumentTable, settings: PreprocessSettings, template: Te
 
 
 def plan_ranges(
-    blocks: list[TokenBlock], table: DocumentTable, repeats: np.ndarray, workers: int, scratch: Location
-) -> Iterator[tuple[int, DocumentRange]]:
-    """(bytes, stretch) for stretches of about equal work. Leaves the table in `scratch` for the workers."""
+    blocks: list[TokenBlock],
+    table: DocumentTable,
+    repeats: np.ndarray,
+    workers: int,
+    scratch: Location,
+    passes: Sequence[Pass] = (),
+) -> Iterator[tuple[int, list[DocumentRange]]]:
+    """(bytes, ranges) for items of about equal work. Leaves the table in `scratch` for the workers."""
     entries = np.rec.fromarrays([table.ids, table.lengths, table.sources, table.splits], _ENTRY)
-    stores.write_bytes(scratch / _TABLE, entries.tobytes())
-    work = ragged.offsets_of(table.lengths * np.ceil(repeats)[table.sources].astype(np.int64))
+    stores.write_bytes(scratch / _TABLE, entries.view(np.uint8).data)
+    work = ragged.offsets_of((table.lengths + _DOCUMENT_TOKENS) * np.ceil(repeats)[table.sources].astype(np.int64))
     count = workers * math.ceil(work[-1] / _MOST_ITEM_TOKENS / workers)
     count = min(count, math.ceil(work[-1] / _FEWEST_ITEM_TOKENS))
     firsts = ragged.offsets_of(np.array([len(block.lengths) for block in blocks]))
+    ranges = []
     for start, stop in itertools.pairwise(np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1)))):
         first, last = np.searchsorted(firsts, [start, stop - 1], side="right") - 1
         held = [(block.path, block.batch) for block in blocks[first : last + 1]]
-        work_range = DocumentRange(slice(start, stop), held, int(table.lengths[firsts[first] : start].sum()))
-        yield 2 * int(work[stop] - work[start]), work_range
+        ranges.append(DocumentRange(slice(start, stop), held, int(table.lengths[firsts[first] : start].sum())))
 
-
-def chunk_schema(dtype: np.dtype | type) -> pa.Schema:
-    tokens = pa.list_(pa.from_numpy_dtype(dtype))
-    return pa.schema(
-        {"tokens": tokens, "a_length": pa.uint16(), "source": pa.uint16(), "document": pa.uint64(), "key": pa.uint64()}
-    )
+    most_merged = max(_MOST_MERGED // max(sum(one.split == TRAIN for one in passes), 1), 1)
+    items = workers * math.ceil(max(_MOST_UNMERGED, len(ranges) / most_merged) / workers)
+    for first, last in itertools.pairwise(np.unique(np.arange(items + 1) * len(ranges) // items)):
+        yield 2 * int(work[ranges[last - 1].documents.stop] - work[ranges[first].documents.start]), ranges[first:last]
 
 
 def _pass_chunks(text: Documents, repeats: np.ndarray, one: Pass, settings: PreprocessSettings) -> Chunks:
@@ -101,20 +109,31 @@ def _pass_chunks(text: Documents, repeats: np.ndarray, one: Pass, settings: Prep
     return Chunks(documents[kept], chunks.starts[kept], chunks.lengths[kept], chunks.a_lengths[kept], chunks.keys[kept])
 
 
-def scatter(
-    work_range: DocumentRange, passes: list[Pass], repeats: np.ndarray, settings: PreprocessSettings, scratch: Location
-) -> tuple[Location, np.ndarray]:
-    """Writes one record batch per bucket, end to end. Returns the file, and the offsets at which they lie in it."""
+def _read_tokens(work_range: DocumentRange, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The range's own tokens, and its sentences' bounds among them."""
+    tokens, sentence_lengths = map(np.concatenate, zip(*itertools.starmap(read_block, work_range.blocks), strict=True))
+    bounds = ragged.offsets_of(sentence_lengths) - work_range.tokens_before
+    return tokens[work_range.tokens_before :][:count], bounds[(bounds >= 0) & (bounds <= count)]
+
+
+def _scatter_range(
+    work_range: DocumentRange,
+    path: Location,
+    passes: list[Pass],
+    repeats: np.ndarray,
+    settings: PreprocessSettings,
+    scratch: Location,
+) -> np.ndarray:
     extent = work_range.documents.start * _ENTRY.itemsize, work_range.documents.stop * _ENTRY.itemsize
     table = np.frombuffer(stores.read_range(scratch / _TABLE, *map(int, extent)), _ENTRY)
     ids, lengths, sources, splits = (np.array(table[name]) for name in _ENTRY.names or ())
-    tokens, sentence_lengths = map(np.concatenate, zip(*itertools.starmap(read_block, work_range.blocks), strict=True))
-    bounds, sentence_bounds = ragged.offsets_of(lengths) + work_range.tokens_before, ragged.offsets_of(sentence_lengths)
+    bounds = ragged.offsets_of(lengths)
+    tokens, sentence_bounds = _read_tokens(work_range, bounds[-1])
     is_word_bound = np.append(tokens & 1 == 0, True)
     is_word_bound[sentence_bounds] = True
     everything = Documents(ids, bounds[:-1], bounds[1:], sentence_bounds, np.flatnonzero(is_word_bound))
 
-    path, schema, offsets = scratch / f"chunks-{work_range.documents.start}", chunk_schema(tokens.dtype), [0]
+    schema, offsets = chunk_schema(tokens.dtype), [0]
     with stores.writing(path) as file:
         for one in passes:
             own = np.flatnonzero(splits == one.split)
@@ -127,5 +146,25 @@ def scatter(
             columns = [lists, chunks.a_lengths[order], sources[documents], ids[documents], chunks.keys[order]]
             batch = pa.record_batch(columns, schema=schema)
             for start, stop in itertools.pairwise(np.searchsorted(bucket_of[order], np.arange(one.buckets + 1))):
-                offsets.append(offsets[-1] + file.write(memoryview(batch[start:stop].serialize())))
-    return path, np.array(offsets)
+                size = file.write(memoryview(batch[start:stop].serialize())) if stop > start else 0
+                offsets.append(offsets[-1] + size)
+    return np.array(offsets)
+
+
+def scatter(
+    ranges: list[DocumentRange],
+    passes: list[Pass],
+    repeats: np.ndarray,
+    settings: PreprocessSettings,
+    scratch: Location,
+) -> tuple[Location, np.ndarray]:
+    """Writes a chunk file. Returns it, and the offsets at which the buckets lie in it."""
+    path = scratch / f"chunks-{ranges[0].documents.start}"
+    if len(ranges) == 1:
+        return path, _scatter_range(ranges[0], path, passes, repeats, settings, scratch)
+    # Named for this attempt, as another at the same item may be running, and will remove its own.
+    parts = {scratch / f"{path.name}-{number}-{process_name()}": one for number, one in enumerate(ranges)}
+    offsets = [_scatter_range(one, part, passes, repeats, settings, scratch) for part, one in parts.items()]
+    merged = merge(list(parts), np.stack(offsets), path)
+    stores.remove(*parts)
+    return path, merged

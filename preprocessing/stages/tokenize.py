@@ -13,6 +13,7 @@ from bertforge.files.stores import Location
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus import languages
 from bertforge.preprocessing.corpus.counts import TokenBlock, Tokenized
+from bertforge.preprocessing.corpus.token_counts import PackedCounts
 from bertforge.preprocessing.corpus.token_files import names_path
 from bertforge.preprocessing.corpus.word_starts import word_starts
 from bertforge.preprocessing.corpus.work_items import WorkItem
@@ -107,7 +108,7 @@ def _by_document(
 
 
 def _tokenize_block(
-    block: list[_Text], tokenizer: Tokenizer, result: Tokenized, path: Location, sampled: float
+    block: list[_Text], tokenizer: Tokenizer, result: Tokenized, counts: np.ndarray, path: Location, sampled: float
 ) -> tuple[pa.Array, pa.RecordBatch]:
     sentences = pa.concat_arrays([text.sentences for text in block])
     first_sentences = ragged.offsets_of(np.concatenate([text.sentence_counts for text in block]))
@@ -129,7 +130,7 @@ def _tokenize_block(
     result.one_sentence_documents += int(np.count_nonzero(sentence_counts == 1))
     result.read_counts.dropped["documents with no token"] += len(sentence_counts) - len(filled)
     for at in range(0, len(ids), _IDS_A_COUNT):
-        result.counts += np.bincount(ids[at : at + _IDS_A_COUNT], minlength=len(tokenizer))
+        counts += np.bincount(ids[at : at + _IDS_A_COUNT], minlength=len(tokenizer))
     documents = [document for text in block for document in text.documents]
     for index in filled[hashes < sampled * 2.0**64]:  # by content, so that workers do not matter
         result.sampled_lines.update({paragraph[:_LINE_CHARACTERS] for paragraph in documents[index]})
@@ -142,7 +143,8 @@ def _tokenize_block(
 
 def tokenize(item: WorkItem, tokenizer: Tokenizer, sampled: float, filters: Sequence[Filter] = ()) -> Tokenized:
     """`sampled` is the share of the documents whose lines are counted."""
-    result = Tokenized(item.files[0].source, np.zeros(len(tokenizer), np.int64))
+    counts = np.zeros(len(tokenizer), np.int64)
+    result = Tokenized(item.files[0].source, PackedCounts.of(counts[:0]))
     path = item.scratch / f"tokens-{item.name}.arrow"
     schema = pa.schema({"sentences": pa.list_(pa.from_numpy_dtype(marked_dtype(tokenizer)))})
     with (
@@ -152,8 +154,9 @@ def tokenize(item: WorkItem, tokenizer: Tokenizer, sampled: float, filters: Sequ
         pa.ipc.new_file(names_file, _NAMES) as names_writer,
     ):
         for block in _blocks(item, filters, result, isinstance(tokenizer, WholeTextTokenizer)):
-            sentences, names = _tokenize_block(block, tokenizer, result, path, sampled)
+            sentences, names = _tokenize_block(block, tokenizer, result, counts, path, sampled)
             writer.write_batch(pa.record_batch([sentences], schema=schema))
             names_writer.write_batch(names)
             block.clear()
+    result.counts = PackedCounts.of(counts)
     return result

@@ -18,11 +18,11 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from bertforge.files.outputs import write_text
 from bertforge.preprocessing.tokenizer import bulk
+from bertforge.preprocessing.tokenizer.arrays.words import Words, bert_words
 from bertforge.preprocessing.tokenizer.bulk import encode_each, without_added_tokens
 from bertforge.preprocessing.tokenizer.encoding import PLAIN_CLASS, SPECIAL_TOKENS, Tokenizer
 from bertforge.preprocessing.tokenizer.template import bert_processing, bert_template
 from bertforge.preprocessing.tokenizer.unspaced import HAN, LONGEST_WORD, segmenter
-from bertforge.preprocessing.tokenizer.words import Words, bert_words
 
 CONTINUATION, WORD_START = "##", "▁"
 

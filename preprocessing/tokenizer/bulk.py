@@ -1,7 +1,7 @@
 """Handing much text to `tokenizers`, in calls that are neither too many nor too large."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from bertforge.preprocessing.ragged import offsets_of, take_ranges
 Encoded = tuple[np.ndarray, np.ndarray]  # all the texts' ids end to end, and each text's length
 
 _TEXTS_A_CALL, _BYTES_A_CALL = 1 << 12, 1 << 19  # an Encoding is far larger than its ids
-_PARTING, _WORDS_A_LINE = "\U0010ffff", 256  # Unicode keeps this code point out of all text
+_WORDS_A_LINE, _BYTES_A_LINE = 256, 1 << 14
+_PARTING = "\U0010ffff"  # Unicode keeps this code point out of all text
 MOST_SOUGHT = 1000  # added tokens in one regular expression
 
 
@@ -57,12 +58,17 @@ def texts_at(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
 
 
+def _cuts(texts: pa.Array, most_texts: int, most_bytes: int) -> np.ndarray:
+    offsets = bytes_of(texts)[1]
+    by_size = np.searchsorted(offsets, np.arange(0, offsets[-1], most_bytes))
+    return np.union1d(by_size, [*range(0, len(texts), most_texts), len(texts)])
+
+
 def _in_calls(texts: pa.Array) -> list[pa.Array]:
     """Parts that are small enough to hand to the library."""
-    offsets = bytes_of(texts)[1]
-    by_size = np.searchsorted(offsets, np.arange(0, offsets[-1], _BYTES_A_CALL))
-    cuts = np.union1d(by_size, [*range(0, len(texts), _TEXTS_A_CALL), len(texts)])
-    return [texts[start:stop] for start, stop in itertools.pairwise(cuts.tolist())]
+    return [
+        texts[start:stop] for start, stop in itertools.pairwise(_cuts(texts, _TEXTS_A_CALL, _BYTES_A_CALL).tolist())
+    ]
 
 
 def encode_each(texts: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> Encoded:
@@ -77,7 +83,7 @@ def encode_each(texts: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> 
 
 def in_lines(words: pa.Array, parting: str) -> pa.Array:
     """A text costs the library more than a word does."""
-    lines = pa.LargeListArray.from_arrays([*range(0, len(words), _WORDS_A_LINE), len(words)], words)
+    lines = pa.LargeListArray.from_arrays(_cuts(words, _WORDS_A_LINE, _BYTES_A_LINE), words)
     return pc.binary_join(lines, pa.scalar(parting, words.type))
 
 
@@ -94,11 +100,11 @@ def encode_in_lines(words: pa.Array, backend: tokenizers.Tokenizer, dtype: type)
     return ids[~is_parting].astype(dtype), np.diff(offsets_of(~is_parting)[ends], prepend=0)
 
 
-def encode_in_model(words: Sequence[str], model: Any, dtype: type) -> Encoded:
-    """For words that the steps before the model would leave whole. Those steps take two thirds of the time."""
-    ids, lengths = [np.zeros(0, dtype)], [np.zeros(0, np.int64)]
-    for at in range(0, len(words), _WORDS_A_LINE):
-        rows = list(map(model.tokenize, words[at : at + _WORDS_A_LINE]))
+def encode_in_model(words: pa.Array, as_token: Callable[[str], str], model: Any, dtype: type) -> Encoded:
+    """For words that the steps before the model would only write `as_token`. Those take two thirds of the time."""
+    ids, lengths, parting = [np.zeros(0, dtype)], [np.zeros(0, np.int64)], as_token("\n")
+    for line in in_lines(words, "\n").to_pylist():
+        rows = list(map(model.tokenize, as_token(line).split(parting)))
         ids.append(np.array([token.id for row in rows for token in row], dtype))
         lengths.append(np.fromiter(map(len, rows), np.int64))
     return np.concatenate(ids), np.concatenate(lengths)

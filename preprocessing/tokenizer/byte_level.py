@@ -14,10 +14,11 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from bertforge.preprocessing.ragged import look_up
 from bertforge.preprocessing.tokenizer import bulk
-from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS, Tokenizer, listed_steps, steps_of
+from bertforge.preprocessing.tokenizer.arrays import merges
+from bertforge.preprocessing.tokenizer.arrays.words import TYPESET_MARKS, Words, between, places_of, spaced_bounds
+from bertforge.preprocessing.tokenizer.encoding import SPECIAL_TOKENS, Tokenizer, listed_steps, state_of, steps_of
 from bertforge.preprocessing.tokenizer.template import one_segment_processing
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
-from bertforge.preprocessing.tokenizer.words import Words, between, spaced_bounds
 
 # GPT-2's table: a printable byte stands for itself, and the others take the code points from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -27,6 +28,10 @@ _LETTERS = "".join(map(chr, range(256))).translate(_LETTER_OF)
 _IS_ALPHANUMERIC = np.array([bytes([byte]).isalnum() for byte in range(256)])
 # Letters in every version of Unicode, which no normalizer changes, and the marks that stand between their clauses.
 _COMMON_HAN, _CHINESE_MARKS = "\u4e00-\u9fa5", "，。！？；：、“”‘’《》「」『』（）…"
+_LATIN_GREEK_CYRILLIC = (*range(0x180), *range(0x386, 0x3CF), *range(0x400, 0x460))
+_ALPHABETS = "".join(filter(str.isalpha, map(chr, _LATIN_GREEK_CYRILLIC)))
+_FEWEST_IN_ARRAYS = 2000  # words; for fewer, the library's model is quicker
+_UNUSUAL_SETTINGS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 
 
 def assemble(model: models.BPE, lowercase: bool, strip_accents: bool) -> tokenizers.Tokenizer:
@@ -77,7 +82,10 @@ class ByteLevelTokenizer(WholeTextTokenizer):
     @cached_property
     def _is_parting(self) -> np.ndarray:
         """By byte."""
-        return np.isin(np.arange(256), list(self._parting(string.punctuation).encode()))
+        # An added token ends the text before it, so a line break there would join the white space before it.
+        has_added_word = any(text[:1].isalnum() for text in self._added_spellings)
+        marks = self._parting(string.punctuation + "\n" * (not has_added_word))
+        return np.isin(np.arange(256), list(marks.encode()))
 
     @cached_property
     def _apart(self) -> tuple[str, str] | None:
@@ -91,17 +99,36 @@ class ByteLevelTokenizer(WholeTextTokenizer):
 
     @cached_property
     def _plain_pattern(self) -> str:
-        letters, digits, marks = map(self._unchanged, (string.ascii_letters, string.digits, string.punctuation))
+        letters, digits, marks = map(self._unchanged, (_ALPHABETS, string.digits, string.punctuation))
         space = " " if self._gpt2_step["add_prefix_space"] else " ?"
         return f"{space}(?:[{letters}{_COMMON_HAN}]+|[{digits}]+|[{marks}]+)"
+
+    @cached_property
+    def _merges(self) -> merges.Merges | None:
+        model = state_of(self.backend.model)
+        if model["type"] != "BPE" or any(map(model.get, _UNUSUAL_SETTINGS)) or self.missing_bytes:
+            return None
+        fits = max(len(self), len(model["merges"])) <= merges.MOST_IDS
+        return merges.Merges(model["vocab"], model["merges"], _LETTERS) if fits else None
+
+    def _encode_plain(self, words: pa.Array) -> bulk.Encoded:
+        if len(words) < _FEWEST_IN_ARRAYS or not self._merges:
+            return super()._encode_plain(words)
+        is_short = np.diff(bulk.bytes_of(words)[1]) <= merges.LONGEST
+        short = self._merges.encode(*bulk.bytes_of(words.filter(is_short)), self.dtype)
+        return bulk.interleaved(is_short, short, super()._encode_plain(words.filter(~is_short)))
 
     def _encode_words(self, words: pa.Array, backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         """They are cut once more, so that "word," and "(word" share their "word"."""
         data, offsets = bulk.bytes_of(words)
         is_bound = np.zeros(len(data) + 1, bool)
         is_alphanumeric, is_mark = look_up(_IS_ALPHANUMERIC, data), look_up(self._is_parting, data)
+        typeset = places_of(self._parting(TYPESET_MARKS), data)
+        is_mark[typeset] = is_mark[typeset + 2] = True
         is_bound[1:-1] = is_alphanumeric[:-1] & is_mark[1:]
         is_bound[1:-1] |= is_mark[:-1] & is_alphanumeric[1:] & (data[:-1] != ord("'"))  # as in "it's"
+        is_bound[offsets] = False
+        is_bound[:-1] |= is_bound[1:] & (data == ord("\n"))  # the last line break before a word stands alone
         is_bound[offsets] = True
         bounds = np.flatnonzero(is_bound)
         shorter = Words(data, between(bounds), offsets)

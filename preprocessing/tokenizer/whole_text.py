@@ -19,6 +19,7 @@ from tokenizers import AddedToken
 
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer import bulk
+from bertforge.preprocessing.tokenizer.arrays.words import Words, between, spaced_bounds
 from bertforge.preprocessing.tokenizer.encoding import (
     PLAIN_CLASS,
     Tokenizer,
@@ -26,7 +27,6 @@ from bertforge.preprocessing.tokenizer.encoding import (
     steps_of,
 )
 from bertforge.preprocessing.tokenizer.unspaced import LONGEST_WORD
-from bertforge.preprocessing.tokenizer.words import Words, between, spaced_bounds
 
 # No character's result depends on what lies beyond a space.
 _LOCAL_NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")
@@ -131,6 +131,9 @@ class WholeTextTokenizer(Tokenizer):
     def _added_spellings(self) -> set[str]:
         return {text for token in self.added_tokens for text in (token.content, self.normalize(token.content))}
 
+    def _encode_plain(self, words: pa.Array) -> bulk.Encoded:
+        return bulk.encode_in_model(words, self.as_token, self.backend.model, self.dtype)
+
     def _encode_words(self, words: pa.Array, backend: tokenizers.Tokenizer) -> bulk.Encoded:
         if not self._spaces:
             return bulk.encode_each(words, backend, self.dtype)
@@ -138,9 +141,7 @@ class WholeTextTokenizer(Tokenizer):
             return bulk.encode_in_lines(words, backend, self.dtype)
         has_added = bulk.matches(words, "|".join(map(re.escape, self._added_spellings)))
         is_plain = bulk.matches(words, f"^(?:{self._plain_pattern})$") & ~has_added
-        lines, parting = bulk.in_lines(words.filter(is_plain), "\n").to_pylist(), self.as_token("\n")
-        written = [word for line in lines for word in self.as_token(line).split(parting)]
-        plain = bulk.encode_in_model(written, backend.model, self.dtype)
+        plain = self._encode_plain(words.filter(is_plain))
         return bulk.interleaved(is_plain, plain, bulk.encode_in_lines(words.filter(~is_plain), backend, self.dtype))
 
     def words_of(self, text: str) -> list[str]:

@@ -20,7 +20,9 @@ from bertforge.preprocessing.commands import vocab as vocab_job
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.readers.documents import text_of
 from bertforge.preprocessing.settings import VocabSettings
-from bertforge.preprocessing.tokenizer import extending
+from bertforge.preprocessing.tokenizer import byte_level, extending
+from bertforge.preprocessing.tokenizer.arrays import merges
+from bertforge.preprocessing.tokenizer.bulk import as_array, bytes_of
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from support.commands import bertforge, contents, hub_model, shared_corpus
 from support.corpora import read
@@ -29,7 +31,7 @@ FAMILIES = ["modernbert", "roberta", "xlm-roberta"]
 SPACES = [*" " * 8, *"\n\n\t\r\xa0\u3000\u2003\x85\x1c\u200b", "  ", " " * 30, "\r\n"]
 SPECIAL = ["[MASK]", "<mask>", "<s>", "</s>", "[SEP]", "<unk>", "＜s＞", "[unused0]", "|||IP_ADDRESS|||"]
 AWKWARD = [*SPACES, *SPECIAL, "the", "The", "object", "it's", "'s", "e\u0301", "=\u0338", "12", "你好", "ไทย", "ΣΟΦΟΣ"]
-AWKWARD += [*"'.,_]é。🙂▁ﬁ¨\u0301\u0600\x00", *"，“(-", "你好。世界", "internationalization"]
+AWKWARD += [*"'.,_]é。🙂▁ﬁ¨\u0301\u0600\x00", *"，“’—(-", "你好。世界", "\n\nThe", "internationalization"]
 SCRIPTS = [
     "Москва — столица России, город федерального значения.\n\nНаселение: 13 010 112 человек.",
     "القاهرة هي عاصمة جمهورية مصر العربية وأكبر مدنها، ويقطنها ١٠ ملايين.",
@@ -129,7 +131,9 @@ def random_pipeline(backend, rng):
         first = [pre_tokenizers.WhitespaceSplit()] * (rng.random() < 0.8)
         scheme = rng.choice(["always", "always", "first"])
         backend.pre_tokenizer = pre_tokenizers.Sequence([*first, pre_tokenizers.Metaspace(prepend_scheme=scheme)])
-    for content in rng.sample(["the object", "it's", "12.", " the", "\nThe", "_", "好。", "(t"], rng.randrange(3)):
+    for content in rng.sample(
+        ["the object", "it's", "12.", " the", "\nThe", "_", "好。", "(t", "The"], rng.randrange(3)
+    ):
         flags = {flag: rng.random() < 0.3 for flag in ("single_word", "lstrip", "rstrip", "normalized")}
         backend.add_tokens([AddedToken(content, **flags)])
     return backend
@@ -154,6 +158,29 @@ def test_the_quick_way_changes_no_id_of_any_pipeline(family, small_tokenizers, t
         ids, starts = ours.encode_sentences(sentences, firsts)
         assert rows_of(ids, np.diff(starts[firsts])) == rows_of(*ours.encode_corpus(texts)), seed
         assert (np.diff(starts) >= 0).all()
+
+
+def test_merging_in_arrays_gives_the_librarys_ids():
+    """Few letters and random merges, so that pairs overlap, tie within a word, and give one token in two ways."""
+    rng, letters = random.Random(0), "".join(map(chr, range(256)))
+    for size in (0, 5, 60, 400):
+        vocabulary, pairs = {letter: index for index, letter in enumerate("abc")}, {}
+        while len(pairs) < size:
+            left, right = rng.choices([token for token in vocabulary if len(token) < 5], k=2)
+            pairs[left, right] = vocabulary.setdefault(left + right, len(vocabulary))
+        ranked = rng.sample(list(pairs), size)
+        words = as_array(["".join(rng.choices("aabc", k=rng.randint(1, merges.LONGEST))) for _ in range(300)])
+        model = tokenizers.models.BPE(vocabulary, ranked)
+        found = merges.Merges(vocabulary, ranked, letters).encode(*bytes_of(words), np.uint16)
+        assert rows_of(*found) == [[token.id for token in model.tokenize(word)] for word in words.to_pylist()]
+
+
+def test_many_words_get_the_ids_of_a_few(small_tokenizers, monkeypatch):
+    ours, texts = load(small_tokenizers / "modernbert"), [*awkward_texts(0), *SCRIPTS, "x" * 64, "x" * 65, "好" * 30]
+    monkeypatch.setattr(byte_level, "_FEWEST_IN_ARRAYS", 0)
+    monkeypatch.setattr(merges, "_WORDS_AT_ONCE", 50)
+    expected = [one.ids for one in ours.backend.encode_batch(texts, add_special_tokens=False)]
+    assert rows_of(*ours.encode(texts)) == expected and vars(ours)["_merges"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 
 from bertforge.preprocessing import ragged
-from bertforge.preprocessing.tokenizer import words
+from bertforge.preprocessing.tokenizer.arrays import words
 from bertforge.preprocessing.tokenizer.bulk import as_array, bytes_of
 from bertforge.preprocessing.tokenizer.unspaced import HAN
 
 # Words of about a key's 16 bytes share their start, and the Han characters lie at the ends of their ranges.
-PARTS = [*"  ab,.\x00\x7f\t\n\xa0\u3000\x1cé。\u33ff\u3400\u4dbf\u4dc0\u4e00\u9fff\ua000𠀀", "x" * 7, "x" * 8, "x" * 15]
+PARTS = [
+    *"  ab,.\x00\x7f\t\n\xa0\u3000\x1cé。—\u33ff\u3400\u4dbf\u4dc0\u4e00\u9fff\ua000𠀀",
+    "x" * 7,
+    "x" * 8,
+    "x" * 15,
+]
 
 
 @pytest.fixture
@@ -27,7 +32,7 @@ def texts(monkeypatch):
 
 @pytest.mark.parametrize("splits_han", [False, True])
 def test_each_distinct_word_is_held_once_and_its_ids_go_wherever_it_stands(splits_han, texts):
-    apart = r"!-/:-@\[-`{-~" + HAN * splits_han
+    apart = r"!-/:-@\[-`{-~—" + HAN * splits_han
     expected = [re.findall(f"[{apart}]|[^ {apart}]+", text) for text in texts]
     found = words.bert_words(as_array(texts), splits_han)
     distinct = found.distinct.to_pylist()

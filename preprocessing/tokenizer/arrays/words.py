@@ -17,6 +17,7 @@ from bertforge.preprocessing.tokenizer.unspaced import HAN
 
 Spans = tuple[np.ndarray, np.ndarray]  # where words start and stop, in bytes
 
+TYPESET_MARKS = "–—‘’“”…"
 _PIECE_BYTES, _PIECE_WORDS = 1 << 17, 1 << 14
 _KEY_BYTES, _MOST_SLOT_BITS = 16, 19
 _KEY = np.dtype((np.void, _KEY_BYTES))
@@ -146,13 +147,19 @@ def _is_among(characters: str) -> np.ndarray:
     """By code point, up to three bytes. `characters` are as in a regular expression's brackets."""
     every = "".join(map(chr, range(1 << 16)))
     found = np.zeros(len(every), bool)
-    for run in re.finditer(f"[{characters}]+", every):
+    for run in re.finditer(f"[{characters}]+", every) if characters else ():
         found[run.start() : run.end()] = True
     return found
 
 
+def places_of(characters: str, data: np.ndarray) -> np.ndarray:
+    """Where any of these characters start, all of which have three bytes."""
+    places, codes = _wide_characters(data)
+    return places[_is_among(characters).take(codes)]
+
+
 def bert_words(texts: pa.Array, splits_han: bool) -> Words:
-    """They end at spaces, and each ASCII punctuation mark is one. BERT's own rules may cut them further."""
+    """They end at spaces, and each common punctuation mark is one. BERT's own rules may cut them further."""
 
     def spans(data: np.ndarray, offsets: np.ndarray, start: int) -> Spans:
         is_text = data != ord(" ")
@@ -161,10 +168,8 @@ def bert_words(texts: pa.Array, splits_han: bool) -> Words:
         is_bound = np.append(is_apart, True)
         is_bound[1:] |= is_apart
         is_bound[offsets] = True
-        if splits_han:
-            places, codes = _wide_characters(data)
-            han = places[_is_among(HAN).take(codes)]
-            is_bound[han] = is_bound[han + 3] = True
+        wide = places_of(TYPESET_MARKS + HAN * splits_han, data)
+        is_bound[wide] = is_bound[wide + 3] = True
         return np.flatnonzero(is_bound[:-1] & is_text) + start, np.flatnonzero(is_bound[1:] & is_text) + (start + 1)
 
     data, offsets = bytes_of(texts)
