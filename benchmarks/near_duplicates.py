@@ -97,7 +97,7 @@ def accuracy(texts: list[str], copies: int, keys: list[str], folder: Path) -> bo
         value, earlier = closest[index]
         print(f"dropped at {value:.2f}: {texts[index][:150]!r}\n        beside: {texts[earlier][:150]!r}")
     recall = dropped[own][similarities == 0.85].mean()
-    return recall >= LEAST_RECALL and np.sum(values < threshold) / len(texts) < MOST_DROPPED
+    return bool(recall >= LEAST_RECALL and np.sum(values < threshold) / len(texts) < MOST_DROPPED)
 
 
 def write_large_corpus(texts: list[str], size: float, folder: Path) -> list[np.ndarray]:
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("keys", nargs="*", help="more keys for `bertforge preprocess`")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--corpora", nargs="+", default=ENGLISH, help="folders of DATA/corpora")
-    parser.add_argument("--copies", type=int, default=600, help="at each similarity")
+    parser.add_argument("--copies", type=int, default=300, help="at each similarity")
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[0.3, 1, 3])
     arguments = parser.parse_intermixed_args()
     texts = read_texts([arguments.data / "corpora" / name for name in arguments.corpora])

@@ -5,7 +5,9 @@ copies take a million comparisons, and a bucket that they swell is read in parts
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from bertforge.preprocessing.duplicates.sketching import BAND, Sketched, bands_p
 LINK = np.dtype([("document", np.uint32), ("earlier", np.uint32)])
 _MOST_LEADERS = 8
 _BANDS_AT_ONCE = 1 << 20
+_REQUESTS_AT_ONCE = 8  # a large corpus's bucket is thousands of short ranges
 
 
 @dataclass(frozen=True)
@@ -58,19 +61,24 @@ def find_leaders(
     return leaders
 
 
-def _read_bands(bucket: Bucket, folder: Location, part_size: int) -> Iterator[list[np.ndarray]]:
-    """In the order of their documents."""
-    held: list[np.ndarray] = []
+def _parts(bucket: Bucket) -> Iterator[list[tuple[int, int, int]]]:
+    """Its extents in the order of their documents, in lists of a size that a worker can hold."""
+    part: list[tuple[int, int, int]] = []
     size = 0
     for document, first, end in bucket.extents.tolist():
         for start in range(first, end, _BANDS_AT_ONCE):
-            extent = start * BAND.itemsize, min(start + _BANDS_AT_ONCE, end) * BAND.itemsize
-            held.append(np.frombuffer(stores.read_range(bands_path(folder, document), *extent), BAND))
-            if (size := size + len(held[-1])) >= part_size:
-                yield held
-                held, size = [], 0
-    if held:
-        yield held
+            part.append((document, start, stop := min(start + _BANDS_AT_ONCE, end)))
+            if (size := size + stop - start) >= _BANDS_AT_ONCE:
+                yield part
+                part, size = [], 0
+    if part:
+        yield part
+
+
+def _read_bands(extent: tuple[int, int, int], folder: Location) -> np.ndarray:
+    document, start, stop = extent
+    content = stores.read_range(bands_path(folder, document), start * BAND.itemsize, stop * BAND.itemsize)
+    return np.frombuffer(content, BAND)
 
 
 def _link(bands: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
@@ -93,10 +101,10 @@ def _link(bands: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
 def match(bucket: Bucket, threshold: float, folder: Location) -> int:
     """Writes a link from each document to an earlier one that it is like. Returns how many there are."""
     bands, count = np.zeros(0, BAND), 0
-    with stores.writing(links_path(folder, bucket.number)) as file:
-        for part in _read_bands(bucket, folder, _BANDS_AT_ONCE):
-            bands = np.concatenate([bands, *part])
-            part.clear()
+    with stores.writing(links_path(folder, bucket.number)) as file, ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        each = pool.map if stores.is_remote(folder) else map
+        for part in _parts(bucket):
+            bands = np.concatenate([bands, *each(partial(_read_bands, folder=folder), part)])
             links, leads = _link(bands, threshold)
             file.write(links.tobytes())
             bands, count = bands[leads], count + len(links)

@@ -20,7 +20,7 @@ from bertforge.preprocessing.duplicates.shingles import hash_shingles
 
 # A band carries its document's digest, so that candidates are compared where they meet, with no further reading.
 BAND = np.dtype([("key", np.uint64), ("document", np.uint32), ("digest", np.uint64, minhash.DIGEST_WORDS)])
-BUCKET_BANDS = 3 << 20
+BUCKET_BANDS = 1 << 21
 _MOST_ITEM_BANDS = 1 << 22
 _FEWEST_ITEM_TOKENS, _MOST_ITEM_TOKENS = 1 << 18, 1 << 29
 _GROUP_TOKENS = 1 << 15  # so that the arrays stay in the processor's cache

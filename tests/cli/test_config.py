@@ -144,5 +144,5 @@ def test_dedup_takes_every_spelling_of_a_bool_and_near(spellings, meant, tmp_pat
 
 @pytest.mark.parametrize("value", ["nearly", "null", "0.8", "[near]"])
 def test_dedup_refuses_anything_else(value):
-    with pytest.raises(UserError, match="is not known. Choose from true, false, near"):
+    with pytest.raises(UserError, match=r"is not known\. Choose from true, false, near"):
         settings_of("preprocess", f"dedup={value}")

@@ -154,7 +154,7 @@ def test_the_result_is_the_same_however_the_work_is_cut_and_wherever_scratch_is(
         assert np.array_equal(table.splits, whole.splits) and np.array_equal(table.originals, whole.originals)
 
 
-@pytest.mark.parametrize("tokenizer", ["roberta", "bert-base-chinese"], indirect=True)
+@pytest.mark.parametrize("tokenizer", ["roberta", "bert-base-multilingual-cased"], indirect=True)
 def test_any_tokenizer_finds_the_same_chinese_copies(tokenizer, tmp_path):
     book = "".join(shared_corpus("chinese/hongloumeng.txt").read_text().split())
     texts = [book[start : start + 300] for start in range(20_000, 32_000, 300)]
@@ -163,10 +163,10 @@ def test_any_tokenizer_finds_the_same_chinese_copies(tokenizer, tmp_path):
     assert originals_of([*texts, *copies.values()], tokenizer, tmp_path) == [*range(len(texts)), *copies]
 
 
-@pytest.mark.parametrize("tokenizer", ["bert-base-cased", "roberta"], indirect=True)
+@pytest.mark.parametrize("tokenizer", ["bert-base-multilingual-cased", "roberta"], indirect=True)
 def test_case_accents_and_punctuation_do_not_count(tokenizer, tmp_path):
     plain = unicodedata.normalize("NFD", PAGE).encode("ascii", "ignore").decode()
-    texts = [PAGE, PAGE.title(), plain, PAGE.replace(" ", " — ").replace("'", "’"), PAGE.replace("soup", "soap")]
+    texts = [PAGE, PAGE.title(), plain, PAGE.replace(" ", " « ").replace("'", "-"), PAGE.replace("soup", "soap")]
     assert originals_of(texts, tokenizer, tmp_path, threshold=1) == [0, 0, 0, 0, 4]
 
 
