@@ -1,12 +1,14 @@
-"""`make preprocess-speed CORPUS=FOLDER`: the whole of `preprocess` beside `encode_batch_fast` alone, and its memory.
+"""`make preprocess-speed CORPUS=FOLDER`: the whole of `preprocess` beside `tokenizers` alone, and its memory.
 
-The corpus is repeated to reach a size. The peer gets the same paragraphs, already read, and every core; ours is timed
-from the command's start to its exit. A block of text, within which words are tokenized once, is 16 MB: in a smaller
-corpus than that, the copies would flatter us.
+The corpus is repeated to reach a size, and a MB is one of its documents' text, for all. Ours is timed from the
+command's start to its exit, and the peers at their best on the same cores: see tokenizer_peer.py. We tokenize a word
+once in each block of 16 MB and keep nothing for the next, so copies flatter us only if the corpus is smaller than that.
 """
 
 import argparse
 import gzip
+import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -22,12 +24,16 @@ import psutil
 from benchmarks.commands import BERTFORGE
 from bertforge.files.archives import Unpacked
 from bertforge.files.hub import ModelSource
-from bertforge.preprocessing.corpus.sources import find_corpus
+from bertforge.files.processes import usable_cores
+from bertforge.preprocessing.corpus.sources import CorpusFile, find_corpus
 from bertforge.preprocessing.readers.documents import text_of
 from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
 from bertforge.preprocessing.stages.tokenize import BLOCK_BYTES
+from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
+
+FORMS = {"jsonl": "JSON lines, a file a copy", "gzip": "JSON lines in one gzip file", "files": "copies of its files"}
 
 
 @dataclass
@@ -51,10 +57,9 @@ def _peak_memory(pid: int) -> int:
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-def run_job(corpus: Path, tokenizer: str, out: Path) -> Usage:
-    command = [*BERTFORGE, "preprocess", f"input={corpus}", f"tokenizer={tokenizer}"]
+def run_job(command: list[str], out: Path) -> Usage:
     usage, start = Usage(), time.perf_counter()
-    with psutil.Popen([*command, f"out={out}", "dedup=false"], stderr=subprocess.PIPE, text=True) as job:
+    with psutil.Popen([*command, f"out={out}"], stderr=subprocess.PIPE, text=True) as job:
         while job.poll() is None:
             usage.note(job, out)
             with suppress(psutil.TimeoutExpired):
@@ -65,81 +70,128 @@ def run_job(corpus: Path, tokenizer: str, out: Path) -> Usage:
     return usage
 
 
-def peer_seconds(files: list, tokenizer: str, copies: int) -> float:
-    backend, seconds = load_tokenizer(ModelSource(tokenizer, "tokenizer")).backend, 0.0
-    sections = [parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options)]
-    for documents in sections * copies:
-        paragraphs = [paragraph for document in documents for paragraph in document]
-        start = time.perf_counter()
-        backend.encode_batch_fast(paragraphs, add_special_tokens=False)
-        seconds += time.perf_counter() - start
-    return seconds
+@dataclass
+class Peer:
+    """`folder` holds tokenizer.json and the texts. `site` has the library, unless it is the installed one."""
+
+    folder: Path
+    site: str
+    seconds: float
+
+    def _run(self, processes: int, threads: int, *options: str) -> list[dict]:
+        files = Path(__file__).with_name("tokenizer_peer.py"), self.folder / "tokenizer.json", self.folder / "texts"
+        command = [sys.executable, "-P", *map(str, files), f"--threads={threads}", *options]
+        variables = {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": str(threads > 1).lower()}
+        variables = {**os.environ, **variables, "PYTHONPATH": self.site}
+        running = [subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) for _ in range(processes)]
+        return [json.loads(one.communicate()[0] or sys.exit("the peer failed")) for one in running]
+
+    def checked_name(self, ids: np.ndarray) -> str:
+        (found,) = self._run(1, usable_cores())
+        if found["ids"] != hashlib.sha256(ids.astype(np.uint32).data).hexdigest():
+            sys.exit(f"the ids of tokenizers {found['version']} are not ours")
+        return f"tokenizers {found['version']}"
+
+    def rate(self) -> float:
+        """MB/s on all cores: with a thread for each or a process for each, whichever is quicker."""
+        ways = {(1, usable_cores()), (usable_cores(), 1)}
+        return max(sum(one["rate"] for one in self._run(*way, f"--seconds={self.seconds}")) for way in ways) / 1e6
+
+    def cpu_rate(self) -> float:
+        return self._run(1, 1, f"--seconds={self.seconds}", "--cpu-time")[0]["rate"] / 1e6
 
 
-def compare_encoding(files: list, name: str) -> None:
-    """Both on one thread and on whole documents, by the processor's time. Their ids must be equal."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    sections = [parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options)]
-    texts = [text_of(document) for documents in sections for document in documents]
+def own_cpu_rate(texts: list[str], tokenizer: Tokenizer) -> float:
+    """MB/s in the first block, on one thread. The tokenizer's tables are built already."""
     sizes = np.cumsum([len(text.encode()) for text in texts])
-    texts = texts[: np.searchsorted(sizes, BLOCK_BYTES) + 1]
-    ours, peer = (load_tokenizer(ModelSource(name, "tokenizer")) for _ in range(2))  # or they would share a cache
-    ours.encode([""])
-    start = time.process_time()
-    ids, _ = ours.encode(texts)
-    middle = time.process_time()
-    parts = (texts[at : at + 64] for at in range(0, len(texts), 64))
-    rows = [one.ids for part in parts for one in peer.backend.encode_batch_fast(part, add_special_tokens=False)]
-    megabytes, seconds = sizes[len(texts) - 1] / 1e6, (middle - start, time.process_time() - middle)
-    if ids.tolist() != [index for row in rows for index in row]:
-        sys.exit("the ids differ")
-    print("{:.1f} MB: ours {:.2f} MB/s, encode_batch_fast {:.2f}".format(megabytes, *(megabytes / x for x in seconds)))
+    count, start = min(int(np.searchsorted(sizes, BLOCK_BYTES)) + 1, len(texts)), time.process_time()
+    tokenizer.encode(texts[:count])
+    return sizes[count - 1] / 1e6 / (time.process_time() - start)
 
 
-def _repeat(paths: list[Path], copies: int, form: str, folder: Path) -> Path:
+def write_copies(files: list[CorpusFile], texts: list[str], copies: int, form: str, folder: Path) -> None:
     folder.mkdir()
     contents = []
-    for path in paths:
-        with Unpacked(path) as stream:
-            contents.append(stream.read())
+    if form == "files":
+        for file in files:
+            with Unpacked(file.path) as stream:
+                contents.append(stream.read())
+    else:
+        contents.append("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode())
     if form == "gzip":
-        member = gzip.compress(b"".join(contents), 6)
-        with (folder / "corpus.gz").open("wb") as file:
-            file.writelines([member] * copies)
+        with (folder / "corpus.gz").open("wb") as packed:
+            packed.writelines([gzip.compress(contents[0], 6)] * copies)
     else:
         for number, content in enumerate(contents * copies):
             (folder / f"{number:06}").write_bytes(content)
-    return folder
 
 
-def main() -> None:
+def time_jobs(programs: dict[str, list[str]], keys: list[str], megabytes: float, peers: dict[str, float]) -> None:
+    checksums = []
+    for name, program in programs.items():
+        with tempfile.TemporaryDirectory(prefix="bertforge-speed-") as folder:
+            used = run_job([*program, "preprocess", *keys], out := Path(folder) / "shards")
+            manifest = json.loads((out / "manifest.json").read_text())
+        shards = manifest["train"]["shards"] + manifest["validation"]["shards"]
+        checksums.append([shard["sha256"] for shard in shards])
+        rate = megabytes / used.seconds
+        print(
+            f"  {name}: {used.seconds:.1f} s, {rate:.2f} MB/s, "
+            + ", ".join(f"{rate / own:.2f} times {peer}" for peer, own in peers.items())
+            + f"; peak memory {used.worker_bytes / 1e9:.2f} GB a worker, {used.job_bytes / 1e9:.2f} GB the job; "
+            f"{sum(shard['bytes'] for shard in shards) / 1e9:.2f} GB of shards, {used.disk_bytes / 1e9:.2f} GB of disk "
+            f"at the most, {used.temporary_files} temporary files",
+            flush=True,
+        )
+    if len(checksums) > 1:
+        print(f"  their shards {'are the same' if checksums[0] == checksums[1] else 'DIFFER'}")
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
     parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
-    parser.add_argument("--copies", type=int, nargs="+", default=[10], help="the peer runs at the first")
-    parser.add_argument("--forms", nargs="+", choices=["files", "gzip"], default=["files"])
-    parser.add_argument("--encoding-only", action="store_true", help="time only the tokenizing, of the first block")
-    arguments = parser.parse_args()
+    parser.add_argument("--other-tokenizers", metavar="FOLDER", help="has a second version, from pip's --target")
+    parser.add_argument("--other-command", metavar="PATH", help="another checkout's `bertforge`, to time as well")
+    parser.add_argument("--copies", type=int, nargs="+", default=[10])
+    parser.add_argument("--forms", nargs="+", choices=list(FORMS), default=["jsonl"], help=str(FORMS))
+    parser.add_argument("--dupe-factor", type=int, default=1)
+    parser.add_argument("--peer-seconds", type=float, default=3, help="for each way of calling a peer")
+    parser.add_argument("--encoding-only", action="store_true", help="time only the tokenizing, by one core's time")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = _arguments()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # as in a worker
     files = find_corpus(CorpusSettings([arguments.corpus], "unused")).files
+    sections = (parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options))
+    texts = [text_of(document) for documents in sections for document in documents]
+    size = sum(len(text.encode()) for text in texts)
+    print(f"{size / 1e6:.1f} MB of text in {len(texts):,} documents; {arguments.tokenizer}; {usable_cores()} cores")
+    tokenizer = load_tokenizer(ModelSource(arguments.tokenizer, "tokenizer"))
+    ids, rates = tokenizer.encode(texts)[0], {}
+    with tempfile.TemporaryDirectory(prefix="bertforge-speed-") as name:
+        tokenizer.save(folder := Path(name))
+        (folder / "texts").write_text(json.dumps(texts))
+        for site in dict.fromkeys(["", arguments.other_tokenizers or ""]):
+            peer = Peer(folder, site, arguments.peer_seconds)
+            label = peer.checked_name(ids)
+            rates[label] = peer.cpu_rate() if arguments.encoding_only else peer.rate()
+            print(f"{label}: {rates[label]:.2f} MB/s, with the same ids", flush=True)
     if arguments.encoding_only:
-        compare_encoding(files, arguments.tokenizer)
+        print(f"ours: {own_cpu_rate(texts, tokenizer):.2f} MB/s")
         return
-    megabytes = sum(file.text_size for file in files) / 1e6
-    peer = megabytes * arguments.copies[0] / peer_seconds(files, arguments.tokenizer, arguments.copies[0])
-    print(f"encode_batch_fast on {len(os.sched_getaffinity(0))} cores: {peer:.2f} MB/s", flush=True)
+
+    programs = {"ours": BERTFORGE} | ({"the other": [arguments.other_command]} if arguments.other_command else {})
+    keys = [f"tokenizer={arguments.tokenizer}", f"dupe_factor={arguments.dupe_factor}", "dedup=false"]
     for copies in arguments.copies:
         for form in arguments.forms:
+            doubt = "; copies share a block, which favours us" if copies > 1 and size < BLOCK_BYTES else ""
+            print(f"{size * copies / 1e6:,.0f} MB as {FORMS[form]}, dupe_factor={arguments.dupe_factor}{doubt}")
             with tempfile.TemporaryDirectory(prefix="bertforge-speed-") as name:
-                corpus = _repeat([file.path for file in files], copies, form, Path(name) / "corpus")
-                used = run_job(corpus, arguments.tokenizer, out := Path(name) / "shards")
-                shards, rate = sum(path.stat().st_size for path in out.glob("*/*")), megabytes * copies / used.seconds
-            print(
-                f"{megabytes * copies:,.0f} MB as {form}: {used.seconds:.0f} s, {rate:.2f} MB/s, {rate / peer:.2f} "
-                f"times the peer; peak memory {used.worker_bytes / 1e9:.2f} GB a worker, {used.job_bytes / 1e9:.2f} GB "
-                f"the job; {shards / 1e9:.2f} GB of shards, {used.disk_bytes / 1e9:.2f} GB of disk at the most, "
-                f"{used.temporary_files} temporary files",
-                flush=True,
-            )
+                write_copies(files, texts, copies, form, corpus := Path(name) / "corpus")
+                time_jobs(programs, [f"input={corpus}", *keys], size * copies / 1e6, rates)
 
 
 if __name__ == "__main__":
