@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick lint docs kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
 .PHONY: on-budget class-memory convergence recipe width objectives ablation adaptation modernbert-tiny gpu-check gpu-wheels
-.PHONY: filters
+.PHONY: filters near-duplicates
 
 install: $(READY)
 
@@ -73,6 +73,9 @@ preprocess-speed: $(READY)
 
 filters: $(READY)
 	.venv/bin/python -m benchmarks.filters --data "$(or $(DATA),../shared/data)" $(ARGS)
+
+near-duplicates: $(READY)
+	.venv/bin/python -m benchmarks.near_duplicates $(ARGS)
 
 task-scores: $(READY)
 	.venv/bin/python -m benchmarks.task_scores "$(TASKS)" $(ARGS)
