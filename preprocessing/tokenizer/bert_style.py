@@ -18,6 +18,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from bertforge.files.outputs import write_text
 from bertforge.preprocessing.tokenizer import bulk
+from bertforge.preprocessing.tokenizer.arrays.trie import Trie
 from bertforge.preprocessing.tokenizer.arrays.words import Words, bert_words
 from bertforge.preprocessing.tokenizer.bulk import encode_each, without_added_tokens
 from bertforge.preprocessing.tokenizer.encoding import PLAIN_CLASS, SPECIAL_TOKENS, Tokenizer
@@ -162,24 +163,24 @@ class BertStyleTokenizer(Tokenizer):
         return backend
 
     @cached_property
-    def _plain_backend(self) -> tokenizers.Tokenizer:
-        """For ASCII letters and digits that are in the right case already. It takes half the time."""
-        backend = without_added_tokens(self.backend)
-        backend.normalizer = None
-        if self.is_wordpiece and not self.segments:
-            backend.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(" ")
-        return backend
+    def _trie(self) -> Trie:
+        model, vocabulary = self.backend.model, self.backend.get_vocab(with_added_tokens=False)
+        return Trie(vocabulary, model.continuing_subword_prefix, vocabulary.get(model.unk_token, self.unk))
+
+    def _encode_plain(self, words: pa.Array) -> bulk.Encoded:
+        """Of ASCII letters and digits, in the right case already, and too short to be cut or refused."""
+        if self.is_wordpiece and len(words) >= bulk.FEWEST_IN_ARRAYS:
+            return self._trie.encode(words, self.dtype)
+        if not self.is_wordpiece:
+            words = pc.utf8_replace_slice(words, 0, 0, WORD_START)
+        return bulk.encode_in_model(words, str, self.backend.model, self.dtype)
 
     def _encode_words(self, words: pa.Array) -> bulk.Encoded:
-        """Plain words need nothing but a space between them, as their ids show where each starts."""
+        longest = LONGEST_WORD if self.longest_word is None else min(self.longest_word, LONGEST_WORD)
         is_plain = pc.ascii_is_alnum(words).to_numpy(zero_copy_only=False)
-        plain = words.filter(is_plain)
-        ids, _ = encode_each(bulk.in_lines(plain, " "), self._plain_backend, self.dtype)
-        starts = np.flatnonzero(self.starts_word[ids])
-        if len(starts) != len(plain):  # a word was segmented, or has an unknown letter under BPE or Unigram
-            return encode_each(words, self._bare_backend, self.dtype)
+        is_plain &= np.diff(bulk.bytes_of(words)[1]) <= longest
         others = bulk.encode_in_lines(words.filter(~is_plain), self._bare_backend, self.dtype)
-        return bulk.interleaved(is_plain, (ids, np.diff(starts, append=len(ids))), others)
+        return bulk.interleaved(is_plain, self._encode_plain(words.filter(is_plain)), others)
 
     def _encode(self, texts: pa.Array, backend: tokenizers.Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         """Only an added token can span a space or a punctuation mark, so each distinct word is tokenized once."""

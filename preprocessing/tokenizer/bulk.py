@@ -15,8 +15,8 @@ from bertforge.preprocessing.ragged import offsets_of, take_ranges
 Encoded = tuple[np.ndarray, np.ndarray]  # all the texts' ids end to end, and each text's length
 
 _TEXTS_A_CALL, _BYTES_A_CALL = 1 << 12, 1 << 19  # an Encoding is far larger than its ids
-_WORDS_A_LINE, _BYTES_A_LINE = 256, 1 << 14
 _PARTING = "\U0010ffff"  # Unicode keeps this code point out of all text
+FEWEST_IN_ARRAYS = 2000  # distinct words; for fewer, the library is quicker than our own models in `arrays`
 MOST_SOUGHT = 1000  # added tokens in one regular expression
 
 
@@ -81,9 +81,9 @@ def encode_each(texts: pa.Array, backend: tokenizers.Tokenizer, dtype: type) -> 
     return np.concatenate(ids), np.concatenate(lengths)
 
 
-def in_lines(words: pa.Array, parting: str) -> pa.Array:
+def in_lines(words: pa.Array, parting: str, most_words: int = 256, most_bytes: int = 1 << 14) -> pa.Array:
     """A text costs the library more than a word does."""
-    lines = pa.LargeListArray.from_arrays(_cuts(words, _WORDS_A_LINE, _BYTES_A_LINE), words)
+    lines = pa.LargeListArray.from_arrays(_cuts(words, most_words, most_bytes), words)
     return pc.binary_join(lines, pa.scalar(parting, words.type))
 
 

@@ -30,7 +30,6 @@ _IS_ALPHANUMERIC = np.array([bytes([byte]).isalnum() for byte in range(256)])
 _COMMON_HAN, _CHINESE_MARKS = "\u4e00-\u9fa5", "，。！？；：、“”‘’《》「」『』（）…"
 _LATIN_GREEK_CYRILLIC = (*range(0x180), *range(0x386, 0x3CF), *range(0x400, 0x460))
 _ALPHABETS = "".join(filter(str.isalpha, map(chr, _LATIN_GREEK_CYRILLIC)))
-_FEWEST_IN_ARRAYS = 2000  # words; for fewer, the library's model is quicker
 _UNUSUAL_SETTINGS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 
 
@@ -112,7 +111,7 @@ class ByteLevelTokenizer(WholeTextTokenizer):
         return merges.Merges(model["vocab"], model["merges"], _LETTERS) if fits else None
 
     def _encode_plain(self, words: pa.Array) -> bulk.Encoded:
-        if len(words) < _FEWEST_IN_ARRAYS or not self._merges:
+        if len(words) < bulk.FEWEST_IN_ARRAYS or not self._merges:
             return super()._encode_plain(words)
         is_short = np.diff(bulk.bytes_of(words)[1]) <= merges.LONGEST
         short = self._merges.encode(*bulk.bytes_of(words.filter(is_short)), self.dtype)

@@ -20,9 +20,8 @@ from bertforge.preprocessing.commands import vocab as vocab_job
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.readers.documents import text_of
 from bertforge.preprocessing.settings import VocabSettings
-from bertforge.preprocessing.tokenizer import byte_level, extending
+from bertforge.preprocessing.tokenizer import bulk, extending
 from bertforge.preprocessing.tokenizer.arrays import merges
-from bertforge.preprocessing.tokenizer.bulk import as_array, bytes_of
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from support.commands import bertforge, contents, hub_model, shared_corpus
 from support.corpora import read
@@ -169,15 +168,15 @@ def test_merging_in_arrays_gives_the_librarys_ids():
             left, right = rng.choices([token for token in vocabulary if len(token) < 5], k=2)
             pairs[left, right] = vocabulary.setdefault(left + right, len(vocabulary))
         ranked = rng.sample(list(pairs), size)
-        words = as_array(["".join(rng.choices("aabc", k=rng.randint(1, merges.LONGEST))) for _ in range(300)])
+        words = bulk.as_array(["".join(rng.choices("aabc", k=rng.randint(1, merges.LONGEST))) for _ in range(300)])
         model = tokenizers.models.BPE(vocabulary, ranked)
-        found = merges.Merges(vocabulary, ranked, letters).encode(*bytes_of(words), np.uint16)
+        found = merges.Merges(vocabulary, ranked, letters).encode(*bulk.bytes_of(words), np.uint16)
         assert rows_of(*found) == [[token.id for token in model.tokenize(word)] for word in words.to_pylist()]
 
 
 def test_many_words_get_the_ids_of_a_few(small_tokenizers, monkeypatch):
     ours, texts = load(small_tokenizers / "modernbert"), [*awkward_texts(0), *SCRIPTS, "x" * 64, "x" * 65, "好" * 30]
-    monkeypatch.setattr(byte_level, "_FEWEST_IN_ARRAYS", 0)
+    monkeypatch.setattr(bulk, "FEWEST_IN_ARRAYS", 0)
     monkeypatch.setattr(merges, "_WORDS_AT_ONCE", 50)
     expected = [one.ids for one in ours.backend.encode_batch(texts, add_special_tokens=False)]
     assert rows_of(*ours.encode(texts)) == expected and vars(ours)["_merges"]

@@ -1,13 +1,14 @@
-"""Cutting text into words in arrays, against regular expressions."""
+"""Cutting text into words and words into tokens in arrays, against regular expressions and `tokenizers`."""
 
 import random
 import re
 
 import numpy as np
 import pytest
+import tokenizers
 
 from bertforge.preprocessing import ragged
-from bertforge.preprocessing.tokenizer.arrays import words
+from bertforge.preprocessing.tokenizer.arrays import trie, words
 from bertforge.preprocessing.tokenizer.bulk import as_array, bytes_of
 from bertforge.preprocessing.tokenizer.unspaced import HAN
 
@@ -55,3 +56,16 @@ def test_spaced_words_end_where_white_space_begins_and_where_two_scripts_meet(te
 def test_texts_with_no_word_have_no_ids(texts):
     ids, lengths = words.bert_words(as_array(texts), True).spread(np.zeros(0, np.uint16), np.zeros(0, np.int64))
     assert not len(ids) and lengths.tolist() == [0] * len(texts)
+
+
+@pytest.mark.parametrize("size", [0, 6, 40, 300])
+def test_the_trie_gives_the_ids_of_wordpiece_also_where_a_word_cannot_be_spelt(size, monkeypatch):
+    monkeypatch.setattr(trie, "_WORDS_AT_ONCE", 100)
+    rng = random.Random(size)
+    tokens = [rng.choice(["", "##"]) + "".join(rng.choices("aaZ0#é", k=rng.randint(1, 4))) for _ in range(size)]
+    vocabulary = {token: index for index, token in enumerate(dict.fromkeys([*tokens, "##", "[UNK]"]))}
+    plain = ["".join(rng.choices("aaZ0", k=rng.randint(1, 12))) for _ in range(400)]
+    model = tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]")
+    ids, lengths = trie.Trie(vocabulary, "##", vocabulary["[UNK]"]).encode(as_array(plain), np.uint16)
+    rows = [row.tolist() for row in np.split(ids, np.cumsum(lengths)[:-1])]
+    assert rows == [[token.id for token in model.tokenize(word)] for word in plain]
