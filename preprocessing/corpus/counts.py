@@ -15,6 +15,7 @@ from bertforge.files.tables.delimited import ABOVE_HEADER
 from bertforge.files.tables.records import listed, visible_length
 from bertforge.preprocessing.corpus.rejects import RejectSampler, StoredRejects
 from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
+from bertforge.preprocessing.corpus.token_counts import PackedCounts
 from bertforge.preprocessing.corpus.work_items import WorkItem
 from bertforge.preprocessing.filters.applying import FilterCounts, apply_filters, characters_in
 from bertforge.preprocessing.filters.base import Filter
@@ -135,6 +136,7 @@ class ReadCounts:
             size, documents = section.size, parse_section(section, file.options)
             counts = FileCounts.of(section, documents, size)
             kept, filtered = documents, FilterCounts(len(documents), counts.kept)
+            sampler.add_unusable(file.index, section.left_out)
             if filters:
                 kept, rejected, filtered = apply_filters(documents, filters, file.options.language)
                 sampler.add(file.index, rejected, filtered)
@@ -150,8 +152,7 @@ class ReadCounts:
             )
             if kept:
                 yield file, kept
-        if filters:
-            self.rejects += sampler.store(item.scratch / f"dropped-{item.name}.jsonl")
+        self.rejects += sampler.store(item.scratch / f"dropped-{item.name}.jsonl")
 
     def file_lines(self) -> list[str]:
         return [str(self.files[index]) for index in sorted(self.files)]
@@ -197,7 +198,7 @@ class TokenBlock:
 @dataclass
 class Tokenized:
     source: int
-    counts: np.ndarray  # by id
+    counts: PackedCounts  # by id
     blocks: list[TokenBlock] = field(default_factory=list)
     read_counts: ReadCounts = field(default_factory=ReadCounts)
     languages: Counter[str] = field(default_factory=Counter)  # bytes of text

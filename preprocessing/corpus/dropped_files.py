@@ -119,8 +119,8 @@ def dropped_files(
     for kind, pairs in _duplicates(blocks, table, tokenizer).items():
         records = []
         for copy, original in pairs:
-            text = {"text": original.text} if original.text != copy.text else {}
-            records.append(record(DUPLICATES, copy._replace(reason=kind)) | {"kept": place(original) | text})
+            own_text = {"text": original.text} if original.text != copy.text else {}
+            records.append(record(DUPLICATES, copy._replace(reason=kind)) | {"kept": place(original) | own_text})
         samples.append(((DUPLICATES, kind), records))
 
     files: dict[str, str] = {}

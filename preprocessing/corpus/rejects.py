@@ -1,4 +1,4 @@
-"""A sample of the documents that the filters drop: for each reason, those whose text has the lowest hashes.
+"""A sample of the documents that the readers and filters drop: for each reason, those with the lowest hashes.
 
 A work item leaves its sample in scratch and returns only the hashes. The job then fetches the few that it needs.
 """
@@ -19,6 +19,7 @@ from bertforge.preprocessing.filters.applying import FilterCounts, Rejected
 from bertforge.preprocessing.readers.documents import id_of, text_of, url_of
 
 DOCUMENTS_SHOWN, CHARACTERS_SHOWN = 20, 2000  # for each reason; of each text
+READING = "reading"  # the step before the filters
 READING_THREADS = 8
 Rule = tuple[str, str]  # (step, reason)
 
@@ -43,24 +44,41 @@ def _lowest(hashes: Iterable[int]) -> list[int]:
     return sorted(hashes)[:DOCUMENTS_SHOWN]
 
 
+def _counted_as(rule: Rule, counts: FilterCounts) -> Rule:
+    step, reason = rule
+    return (step, counts.steps[step].counted_as(reason)) if step in counts.steps else rule
+
+
 class RejectSampler:
     def __init__(self) -> None:
         self._counts, self._seen = FilterCounts(), 0
         self._held: dict[Rule, dict[int, tuple[int, Example]]] = {}  # by hash: (its place among the dropped, itself)
 
+    def _hold(self, step: str, content: str, example: Example) -> None:
+        self._seen += 1
+        checksum = zlib.crc32(content.encode(errors="replace"))
+        self._held.setdefault((step, example.reason), {}).setdefault(checksum, (self._seen, example))
+
+    def _trim(self) -> None:
+        merged: dict[Rule, dict[int, tuple[int, Example]]] = defaultdict(dict)
+        for rule, held in self._held.items():
+            own = merged[_counted_as(rule, self._counts)]
+            own.update({checksum: min(entry, own.get(checksum, entry)) for checksum, entry in held.items()})
+        self._held = {rule: {checksum: own[checksum] for checksum in _lowest(own)} for rule, own in merged.items()}
+
+    def add_unusable(self, file: int, records: Sequence[tuple[str, str, str]]) -> None:
+        """(reason, id, URL) of each record that gave no document. It has no text, so it is chosen by its place."""
+        for reason, record_id, url in records:
+            self._hold(READING, f"{file} {record_id}", Example(file, record_id, url, reason, "", "", False))
+        self._trim()
+
     def add(self, file: int, rejected: Sequence[Rejected], counts: FilterCounts) -> None:
         self._counts.add(counts)
         for document, step, reason, detail in rejected:
-            text, self._seen = text_of(document), self._seen + 1
-            cut, is_cut = slice(CHARACTERS_SHOWN), len(text) > CHARACTERS_SHOWN
-            example = Example(file, id_of(document), url_of(document)[cut], reason, detail[cut], text[cut], is_cut)
-            checksum = zlib.crc32("\n".join(document).encode(errors="replace"))
-            self._held.setdefault((step, reason), {}).setdefault(checksum, (self._seen, example))
-        merged: dict[Rule, dict[int, tuple[int, Example]]] = defaultdict(dict)
-        for (step, reason), held in self._held.items():
-            own = merged[step, self._counts.steps[step].counted_as(reason)]
-            own.update({checksum: min(entry, own.get(checksum, entry)) for checksum, entry in held.items()})
-        self._held = {rule: {checksum: own[checksum] for checksum in _lowest(own)} for rule, own in merged.items()}
+            text, cut = text_of(document), slice(CHARACTERS_SHOWN)
+            shown = url_of(document)[cut], reason, detail[cut], text[cut]
+            self._hold(step, "\n".join(document), Example(file, id_of(document), *shown, len(text) > CHARACTERS_SHOWN))
+        self._trim()
 
     def store(self, path: Location) -> list[StoredRejects]:
         """Nothing, if no document was dropped."""
@@ -80,8 +98,8 @@ def fetch_rejects(parts: Sequence[StoredRejects], counts: FilterCounts) -> dict[
     """The whole corpus's sample. `parts` are in its order, and of equal texts the first is shown."""
     arrays: dict[Rule, list[tuple[int, np.ndarray]]] = defaultdict(list)
     for number, part in enumerate(parts):
-        for (step, reason), entries in part.entries.items():
-            arrays[step, counts.steps[step].counted_as(reason)].append((number, entries))
+        for rule, entries in part.entries.items():
+            arrays[_counted_as(rule, counts)].append((number, entries))
     chosen: dict[Rule, list[tuple[int, int]]] = {}  # (part, line)
     for rule, own in arrays.items():
         numbers = np.repeat([number for number, _ in own], [len(entries) for _, entries in own])

@@ -147,5 +147,6 @@ def sample_of(corpus: Corpus, megabytes: float) -> CorpusSample:
             stored_sizes.append(files[at].size)
     if share >= 1:
         chosen, stored_sizes = corpus.files, [file.size for file in corpus.files]
-    given = {field.name: getattr(corpus, field.name) for field in fields(Corpus)} | {"files": chosen}
+    given = {field.name: getattr(corpus, field.name) for field in fields(Corpus)}
+    given["files"] = chosen
     return CorpusSample(**given, megabytes=megabytes, whole=corpus, stored_sizes=stored_sizes)

@@ -148,6 +148,7 @@ def test_dropped_documents_say_where_they_are_from_and_why(read, folder):
     report = read()
     files = {name: parsed(text) for name, text in report.dropped_samples().items()}
     sizes = {"tidy-spam": 20, "tidy-no-text-left": 1, "exclude-quotes-dev-txt": 10, "duplicates-exact": 10}
+    sizes |= {"reading-broken-records": 10, "reading-empty-documents": 10}
     assert {name.removesuffix(".jsonl"): len(own) for name, own in files.items()} == sizes
     for one in files["tidy-spam.jsonl"]:
         seed, at = map(int, one["id"].split("-"))
@@ -155,6 +156,8 @@ def test_dropped_documents_say_where_they_are_from_and_why(read, folder):
         place = {"source": source, "file": f"{source}/{seed}.jsonl", "id": one["id"], "url": f"u/{at}"}
         why = {"step": "tidy", "reason": "spam", "detail": one["id"]}
         assert one == place | why | {"text": text[:2000], "cut": len(text) > 2000}
+    assert [one["id"] for one in files["reading-empty-documents.jsonl"]] == [f"{seed}-24" for seed in range(10)]
+    assert {one["id"] for one in files["reading-broken-records.jsonl"]} == {"line 30"}
     assert all(one["detail"] in QUOTED.lower() for one in files["exclude-quotes-dev-txt.jsonl"])
     for seed, one in enumerate(files["duplicates-exact.jsonl"]):
         assert (one["id"], one["kept"]["id"], one["kept"]["file"]) == (f"{seed}-28", f"{seed}-0", one["file"])
@@ -187,7 +190,7 @@ def test_a_users_reasons_are_bounded_and_make_safe_names(read):
     assert len(taken) == MOST_REASONS + 1 and taken[-1].reason == "other reasons"
     assert_adds_up(funnel.funnel_entries(report.funnel()))
     files = report.dropped_samples()
-    assert len(files) == len(taken) and all(re.fullmatch(r"[a-z0-9][\w-]{,85}\.jsonl", name) for name in files)
+    assert len(files) == len(taken) + 2 and all(re.fullmatch(r"[a-z0-9][\w-]{,85}\.jsonl", name) for name in files)
     assert all(0 < len(parsed(text.encode().decode())) <= 20 for text in files.values())
     assert all(line.isprintable() for line in report.lines())
     assert "b: /home/me/my.py:keep takes 96.4% of the documents that it is given" in "\n".join(report.warnings())
