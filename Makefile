@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick lint docs kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
 .PHONY: on-budget class-memory convergence recipe width objectives ablation adaptation modernbert-tiny gpu-check gpu-wheels
-.PHONY: filters near-duplicates
+.PHONY: preprocess-profile filters near-duplicates
 
 install: $(READY)
 
@@ -68,8 +68,16 @@ save-speed: $(READY)
 on-budget: $(READY)
 	.venv/bin/python -m benchmarks.on_budget "$(or $(DATA),data/shards)" $(ARGS)
 
-preprocess-speed: $(READY)
-	.venv/bin/python -m benchmarks.preprocess_speed "$(CORPUS)" $(ARGS)
+# A peer that cannot share an environment with our own version.
+NEW_TOKENIZERS := $(CURDIR)/.venv/tokenizers-1.0.1
+$(CURDIR)/.venv/tokenizers-%: | $(READY)
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ tokenizers==$*
+
+preprocess-speed: $(READY) $(NEW_TOKENIZERS)
+	.venv/bin/python -m benchmarks.preprocess_speed "$(CORPUS)" --other-tokenizers=$(NEW_TOKENIZERS) $(ARGS)
+
+preprocess-profile: $(READY)
+	.venv/bin/python -m benchmarks.preprocess_profile "$(CORPUS)" $(ARGS)
 
 filters: $(READY)
 	.venv/bin/python -m benchmarks.filters --data "$(or $(DATA),../shared/data)" $(ARGS)

@@ -34,3 +34,6 @@ class Plan:
             yield from self.reading.waves(done)
         else:
             yield [task for task in self.tasks if task.key not in done]
+
+
+NOTHING_TO_DO = Plan(str, [])

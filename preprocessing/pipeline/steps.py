@@ -14,7 +14,7 @@ from bertforge.preprocessing.corpus.funnel import check_filters_left_text
 from bertforge.preprocessing.corpus.report import CorpusReport, check_usable
 from bertforge.preprocessing.corpus.work_items import CHUNKS, Task, WorkPlanner
 from bertforge.preprocessing.execution import disk
-from bertforge.preprocessing.execution.plans import Plan
+from bertforge.preprocessing.execution.plans import NOTHING_TO_DO, Plan
 from bertforge.preprocessing.pipeline import output
 from bertforge.preprocessing.pipeline.job import Job
 from bertforge.preprocessing.pipeline.output import Summary
@@ -106,7 +106,7 @@ def _plan_scatter(job: Job) -> Plan:
     stores.remove_tree(job.scratch.work / CHUNKS)
     report, settings, tokenizer, scratch = _report(job), job.request.settings, job.request.tokenizer, job.scratch
     if _is_all_finished(job):
-        return Plan(scatter.scatter, [])
+        return NOTHING_TO_DO
     passes = scatter.plan_passes(report.table, settings, tokenizer.template)
     # Kept, as the token files that it comes from will be gone.
     job.journal("summary").keep((_summarize(report), passes))
@@ -123,7 +123,7 @@ def _with_length(write: Callable[[Bucket], ShardEntry], bucket: Bucket) -> tuple
 def _plan_gather(job: Job) -> Plan:
     scattered, scratch = job.results("scatter"), job.scratch.work
     if _is_all_finished(job):
-        return Plan(gather, [])
+        return NOTHING_TO_DO
     stores.remove(*(scratch / name for name in stores.names_in(scratch) if name.startswith("tokens-")))
     ((_, passes),) = job.results("summary")
     files, offsets = zip(*scattered, strict=True)
