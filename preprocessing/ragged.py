@@ -63,6 +63,15 @@ def take_short_lists(
     return np.concatenate(parts), places
 
 
+def insert_lists(values: np.ndarray, places: np.ndarray, more: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """np.insert(values, np.repeat(places, lengths), more) for sorted places, with no index for each value."""
+    sizes = np.insert(np.diff(places, prepend=0, append=len(values)), np.arange(len(places)) + 1, lengths)
+    is_more = np.repeat(np.arange(len(sizes)) % 2 == 1, sizes)
+    joined = np.empty(len(is_more), values.dtype)
+    joined[is_more], joined[~is_more] = more, values
+    return joined
+
+
 def to_arrow(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:
     return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), pa.array(values))
 

@@ -16,8 +16,8 @@ from bertforge.preprocessing.ragged import look_up, offsets_of, take_ranges
 from bertforge.preprocessing.tokenizer.unspaced import HAN, SCRIPTS
 from bertforge.preprocessing.tokenizer.whole_text import WholeTextTokenizer
 
-# A character that is _ALONE opens a word, and so does the one after it. A token may begin with _PART of a character.
-_ALONE, _SPACE, _LETTER, _KATAKANA, _MARK, _HAN, _PART = range(7)
+# A character that is _ALONE opens a word, and so does the one after it.
+_ALONE, _SPACE, _LETTER, _KATAKANA, _MARK, _HAN, _UNCLEAR, _UNSEEN = range(8)
 _HAN_PATTERN, _KATAKANA_PATTERN = re.compile(f"[{HAN}]"), re.compile("[\u30a1-\u30fa\u30fc-\u30ff]")
 _UNSPACED_PATTERN = re.compile(f"[{SCRIPTS}\u3041-\u309f]")  # with no dictionary, each whole token is a word
 _JOINERS = "\u200c\u200d"
@@ -53,13 +53,18 @@ class _Edges(NamedTuple):
 
 @lru_cache(maxsize=1)
 def _edges_by_id(tokenizer: WholeTextTokenizer) -> _Edges:
-    """A token with Han or with a part of a character says little alone, and gets _PART."""
-    edges = []
-    for spelling in tokenizer.spellings:
-        text = spelling.decode(errors="replace")
-        is_clear = text and (text.isascii() or not ("\ufffd" in text or _HAN_PATTERN.search(text)))
-        edges.append((_class_of(text[0]), _class_of(text[-1])) if is_clear else (_PART, _PART))
-    return _Edges(*np.array(edges, np.uint8).T.copy())
+    """Filled in as the ids are met: all of XLM-R's would take half a second."""
+    return _Edges(*np.full((2, len(tokenizer)), _UNSEEN, np.uint8))
+
+
+def _edges(ids: np.ndarray, tokenizer: WholeTextTokenizer) -> _Edges:
+    """Those of a token with Han, or with a part of a character, are _UNCLEAR."""
+    first, last = _edges_by_id(tokenizer)
+    for index in np.flatnonzero(np.bincount(ids[look_up(first, ids) == _UNSEEN])).tolist():
+        text = tokenizer.spellings[index].decode(errors="replace")
+        is_clear = text and not ("\ufffd" in text or _HAN_PATTERN.search(text))
+        last[index], first[index] = (_class_of(text[-1]), _class_of(text[0])) if is_clear else (_UNCLEAR, _UNCLEAR)
+    return _Edges(look_up(first, ids), look_up(last, ids))
 
 
 def _read_out(
@@ -85,11 +90,11 @@ def word_starts(
     ids: np.ndarray, document_bounds: np.ndarray, language: str, tokenizer: WholeTextTokenizer
 ) -> np.ndarray:
     """By token. `ids` are whole documents, and so spell whole characters."""
-    first, last = (look_up(table, ids) for table in _edges_by_id(tokenizer))
-    continues, is_read = np.zeros(len(ids), bool), first == _PART
+    first, last = _edges(ids, tokenizer)
+    continues, is_read = np.zeros(len(ids), bool), first == _UNCLEAR
     # Only the unclear tokens are spelt out, each run of them with a clear one on either side.
-    is_read[1:] |= first[:-1] == _PART
-    is_read[:-1] |= first[1:] == _PART
+    is_read[1:] |= first[:-1] == _UNCLEAR
+    is_read[:-1] |= first[1:] == _UNCLEAR
     if len(read := np.flatnonzero(is_read)):
         try:
             edges, continues[read] = _read_out(ids[read], np.searchsorted(read, document_bounds), language, tokenizer)

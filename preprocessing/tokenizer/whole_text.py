@@ -17,7 +17,7 @@ import pyarrow as pa
 import tokenizers
 from tokenizers import AddedToken
 
-from bertforge.preprocessing.ragged import offsets_of
+from bertforge.preprocessing.ragged import insert_lists, offsets_of
 from bertforge.preprocessing.tokenizer import bulk
 from bertforge.preprocessing.tokenizer.arrays.words import Words, between, spaced_bounds
 from bertforge.preprocessing.tokenizer.encoding import (
@@ -179,7 +179,7 @@ class WholeTextTokenizer(Tokenizer):
 
         parts, marks = bulk.texts_at(data, bounds).take(spanning), offsets[inner] - bounds[holders[inner]]
         more_ids, more_lengths, before = bulk.encode_with_marks(parts, counts, marks, self._corpus_backend, self.dtype)
-        ids = np.insert(ids, np.repeat(starts[inner[offsets_of(counts)[:-1]]], more_lengths), more_ids)
+        ids = insert_lists(ids, starts[inner[offsets_of(counts)[:-1]]], more_ids, more_lengths)
         starts += offsets_of(more_lengths)[np.searchsorted(spanning, holders)]
         starts[inner] += before
         return ids, starts
