@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from bertforge.files.archives import OpenFile, Unpacked
 from bertforge.files.errors import ResumableError, UserError
@@ -18,6 +19,7 @@ OPENING = re.compile(r"(?is)(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*+<(!doctype\s+html
 BOILERPLATE = "menus and other boilerplate"
 NO_TEXT, GARBLED = "pages with no main text", "pages in an unknown encoding"
 _MOST_UNDECODED = 0.01
+_TOP_LEVELS = 3
 
 
 def require_library(path: object) -> None:
@@ -25,6 +27,26 @@ def require_library(path: object) -> None:
         raise ResumableError(
             f"{path}: reading web pages needs resiliparse, which is not installed. Run: pip install 'bertforge[web]'"
         )
+
+
+def _lists_near(parent: Any, levels: int) -> Iterator[Any]:
+    """Going through a selector's results would take quadratic time."""
+    child = parent.first_element_child
+    while child is not None:
+        if child.tag == "ul":
+            yield child
+        elif levels > 1:
+            yield from _lists_near(child, levels - 1)
+        child = child.next_element
+
+
+def _keep_lists(tree: Any) -> None:
+    """The library takes any list near the top of the tree for a menu. Lower down, it goes by the list's links."""
+    for element in list(_lists_near(tree.body, _TOP_LEVELS)):
+        for _ in range(_TOP_LEVELS):
+            wrapper = tree.create_element("div")
+            element.parent.replace_child(wrapper, element)
+            wrapper.append_child(element)
 
 
 def page_text(section: Section, content: bytes, codec: str | None) -> tuple[str, str]:
@@ -40,6 +62,7 @@ def page_text(section: Section, content: bytes, codec: str | None) -> tuple[str,
         raise LeftOutError(NO_TEXT)
     shown = extract_plain_text(tree, preserve_formatting=False, alt_texts=False)
     limits.check_depth(tree, unclosed, len(shown))
+    _keep_lists(tree)
     text = extract_plain_text(tree, main_content=True, list_bullets=False, alt_texts=False, comments=False)
     if text.count("\ufffd") > _MOST_UNDECODED * len(text):
         raise LeftOutError(GARBLED)

@@ -125,6 +125,13 @@ def test_a_page_that_is_left_out_is_counted_by_its_reason(reason, record, save):
     assert dropped == {reason: 1}
 
 
+@pytest.mark.parametrize("depth", range(6))
+def test_a_list_is_kept_unless_it_is_one_of_links(depth, save):
+    menu = "<ul><li><a href=/>Home</a><li><a href=/a>About us</a></ul>"
+    page = f"<html>{'<div>' * depth}{menu}<p>Before you leave the house, take:</p><ul><li>a warm coat<li>the keys</ul>"
+    assert read(save(page)) == [["Before you leave the house, take:", "a warm coat", "the keys"]]
+
+
 def test_tags_that_are_only_left_open_are_within_the_limits(save):
     rows = "<tr><td><font size=2><span>Some words in a cell" * 300
     script = "<script>if (a<b " + "x " * 9000 + ") {}</script>"
