@@ -81,7 +81,9 @@ def _unwrap(text: str) -> str:
     paragraphs, paragraph = [], ""
     for line in _lines_of(text):
         paragraph = f"{paragraph} {line}"
-        long_enough = len(paragraph) > (LONGEST_PARAGRAPH if not _SENTENCE_END.search(line) else CHAPTER // 4)
+        long_enough = len(paragraph) > LONGEST_PARAGRAPH or (
+            len(paragraph) > CHAPTER // 4 and _SENTENCE_END.search(line)
+        )
         if not line or long_enough:
             paragraphs.append(f"{paragraph}\n" if paragraph.strip() and not line else paragraph)  # with its blank line
             paragraph = ""
