@@ -3,7 +3,6 @@
 All chance comes from `noise`, 32 random bits for each token, so a row's masks do not depend on the rows beside it.
 """
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,7 +73,7 @@ def _choose_words(
     return chosen, sizes[chosen]
 
 
-def _masked_columns(
+def masked_columns(
     ids: np.ndarray,
     word_starts: np.ndarray,
     lengths: np.ndarray,
@@ -82,7 +81,17 @@ def _masked_columns(
     masking: Masking,
     tokenizer: Tokenizer,
 ) -> dict[str, pa.Array]:
-    eligible, offsets = look_up(tokenizer.is_ordinary, ids), offsets_of(lengths)
+    """For flat rows, the shard's columns that the masks decide."""
+    offsets = offsets_of(lengths)
+    if len(lengths) > 1 and len(lengths) * int(lengths.max()) > _TOKENS_AT_ONCE:
+        half = len(lengths) // 2
+        first, second = (
+            masked_columns(ids[own], word_starts[own], rows, noise[own], masking, tokenizer)
+            for own, rows in ((slice(offsets[half]), lengths[:half]), (slice(offsets[half], None), lengths[half:]))
+        )
+        return {name: pa.concat_arrays([first[name], second[name]]) for name in first}
+
+    eligible = look_up(tokenizer.is_ordinary, ids)
     wanted = _wanted(eligible, offsets, noise, masking.rate)
     if masking.unit == "token":
         positions = _choose_tokens(eligible, lengths, wanted, noise)
@@ -102,22 +111,3 @@ def _masked_columns(
         "masked_positions": to_arrow((positions - np.repeat(offsets[:-1], counts)).astype(np.uint16), counts),
         "masked_ids": to_arrow(ids[positions], counts),
     }
-
-
-def masked_columns(
-    ids: np.ndarray,
-    word_starts: np.ndarray,
-    lengths: np.ndarray,
-    noise: np.ndarray,
-    masking: Masking,
-    tokenizer: Tokenizer,
-) -> dict[str, pa.Array]:
-    """For flat rows, the shard's columns that the masks decide."""
-    rows_at_once = max(_TOKENS_AT_ONCE // int(lengths.max()), 1)
-    if len(lengths) <= rows_at_once:
-        return _masked_columns(ids, word_starts, lengths, noise, masking, tokenizer)
-    offsets, parts = offsets_of(lengths), []
-    for first, last in itertools.pairwise([*range(0, len(lengths), rows_at_once), len(lengths)]):
-        own = slice(offsets[first], offsets[last])
-        parts.append(_masked_columns(ids[own], word_starts[own], lengths[first:last], noise[own], masking, tokenizer))
-    return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}

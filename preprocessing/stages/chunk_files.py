@@ -50,7 +50,7 @@ def merge(files: Sequence[Location], offsets: np.ndarray, path: Location) -> np.
     cuts = np.union1d(np.searchsorted(merged, np.arange(0, merged[-1], _MERGED_AT_ONCE)), len(merged) - 1)
     with stores.writing(path) as file:
         for first, last in itertools.pairwise(cuts.tolist()):
-            contents = list(map(memoryview, _read_extents(files, offsets[:, [first, last]])))
+            contents = [memoryview(content) for content in _read_extents(files, offsets[:, [first, last]])]
             places = offsets[:, first : last + 1] - offsets[:, [first]]
             for starts, stops in itertools.pairwise(places.T.tolist()):
                 for content, start, stop in zip(contents, starts, stops, strict=True):

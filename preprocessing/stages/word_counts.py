@@ -75,7 +75,7 @@ def count_words(
     batch = pa.record_batch({"word": words, "count": np.fromiter(counts.values(), np.int64)})
     is_overlong, characters = _measure(words, batch["count"].to_numpy())
     partition_of = np.array([zlib.crc32(word.encode()) % _PARTITIONS for word in counts], np.int64)
-    with stores.writing(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
+    with stores.writing(path) as output, pa.ipc.new_file(output, batch.schema) as writer:
         for partition in range(_PARTITIONS):
             writer.write_batch(batch.filter((partition_of == partition) & ~is_overlong))
     return path, item.files[0].source, read_counts, characters

@@ -102,7 +102,8 @@ def encode_in_lines(words: pa.Array, backend: tokenizers.Tokenizer, dtype: type)
 
 def encode_in_model(words: pa.Array, as_token: Callable[[str], str], model: Any, dtype: type) -> Encoded:
     """For words that the steps before the model would only write `as_token`. Those take two thirds of the time."""
-    ids, lengths, parting = [np.zeros(0, dtype)], [np.zeros(0, np.int64)], as_token("\n")
+    ids: list[np.ndarray] = [np.zeros(0, dtype)]
+    lengths, parting = [np.zeros(0, np.int64)], as_token("\n")
     for line in in_lines(words, "\n").to_pylist():
         rows = list(map(model.tokenize, as_token(line).split(parting)))
         ids.append(np.array([token.id for row in rows for token in row], dtype))

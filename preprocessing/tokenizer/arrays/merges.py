@@ -90,7 +90,8 @@ class Merges:
 
     def encode(self, data: np.ndarray, offsets: np.ndarray, dtype: type) -> tuple[np.ndarray, np.ndarray]:
         """The words' ids end to end, and each word's length. They have from 1 to `LONGEST` bytes."""
-        ids, lengths = [np.zeros(0, dtype)], [np.zeros(0, np.int64)]
+        ids: list[np.ndarray] = [np.zeros(0, dtype)]
+        lengths = [np.zeros(0, np.int64)]
         for at in range(0, len(offsets) - 1, _WORDS_AT_ONCE):
             own = offsets[at : at + _WORDS_AT_ONCE + 1]
             own_ids, own_lengths = self._encode_some(data, own[:-1], np.diff(own))

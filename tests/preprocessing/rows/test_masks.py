@@ -15,7 +15,7 @@ def tokenizer(vocab):
 @pytest.mark.parametrize("rate", [0.15, 0.4, 1.0])
 @pytest.mark.parametrize("unit", ["token", "whole_word", "span"])
 def test_masks_keep_their_rate_and_their_units_whatever_rows_lie_beside(unit, rate, tokenizer, monkeypatch):
-    monkeypatch.setattr(masks, "_TOKENS_AT_ONCE", 600 if rate == 0.4 else 1 << 20)  # row 7 is then in the second part
+    monkeypatch.setattr(masks, "_TOKENS_AT_ONCE", 1 << 15 if rate == 0.4 else 1 << 20)  # in parts, or at once
     rng = np.random.default_rng(0)
     lengths = rng.integers(60, 128, 3000)
     offsets = np.append(0, np.cumsum(lengths))
