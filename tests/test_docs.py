@@ -20,10 +20,12 @@ from bertforge.files import keys
 from bertforge.train.budget.waste import waste_warnings
 from bertforge.train.commands import pretrain_plan
 from support.commands import REPOSITORY, bertforge, execute, read_metrics, read_rows
+from support.crawls import write_warc
 from support.forking import Forked
 from support.large_corpus import write_large_corpus
 from support.pretend_clock import on_pretend_clock
 from support.ranks import plan_of
+from support.s3_server import s3_server
 from support.task_files import write_csv, write_task_files
 
 DOCS = REPOSITORY / "docs"
@@ -149,6 +151,27 @@ def test_the_guide_to_checkpoints_runs(two_lengths, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_guide_to_crawls_runs(corpus, vocab, tmp_path):
+    texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()[:40]]
+    (tmp_path / "glue/RTE").mkdir(parents=True)
+    (tmp_path / "glue/RTE/dev.tsv").write_text(f"sentence\tlabel\n{' '.join(texts[0].split()[:30])}\t1\n")
+    here = (DOCS / "guides/crawls.md").read_text().partition("## On several nodes")[0]
+    with s3_server() as s3:
+        crawls, work = s3.bucket(), s3.bucket()
+        s3.upload(write_warc(tmp_path / "crawl.warc.gz", texts), f"{crawls}/2026-12/0.warc.gz")
+        toys = {"s3://crawls": crawls, "s3://work": work, "answerdotai/ModernBERT-base": str(vocab)}
+        toys |= {"seq_len: 1024": "seq_len: 32\nworkers: 1", "/scratch/": "scratch/", "pip install": "echo"}
+        toys["model=modernbert_base"] = "model=tiny steps=2 batch_size=4 peak_tflops=1"
+        for real, toy in toys.items():
+            assert real in here
+            here = here.replace(real, toy)
+        (tmp_path / "crawl.yaml").write_text(next(code for name, _, code in blocks(here) if name))
+        printed = run_examples(here, tmp_path)
+        assert "manifest.json" in s3.contents(f"{work}/shards")
+    assert "keep_languages" in printed and read_metrics(tmp_path / "runs/web")[-1]["step"] == 2
+
+
+@pytest.mark.slow
 def test_the_guide_to_beam_runs(corpus, vocab, tmp_path):
     (tmp_path / "corpus.jsonl").write_text("".join(corpus.read_text().splitlines(keepends=True)[:20]))
     shutil.copytree(vocab, tmp_path / "vocab")
@@ -177,7 +200,7 @@ def bertforge_lines(page):
 
 
 # The commands of these pages need the files that the page itself writes. Tests of their own run them.
-WITH_FILES = ("extending", "configs", "checkpoints")
+WITH_FILES = ("extending", "configs", "checkpoints", "crawls")
 WITH_COMMANDS = [page for page in PAGES if page.stem not in ("keys", *WITH_FILES) and bertforge_lines(page)]
 
 

@@ -14,9 +14,7 @@ from bertforge.files.hub import ModelSource
 from bertforge.files.stores import Location
 from bertforge.files.text import read_lines
 from bertforge.preprocessing.corpus.counts import ReadCounts
-from bertforge.preprocessing.corpus.funnel import check_filters_left_text
 from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
-from bertforge.preprocessing.corpus.report import report_reading
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkPlanner
 from bertforge.preprocessing.execution import runners
@@ -26,6 +24,8 @@ from bertforge.preprocessing.execution.scratch import temporary_folder
 from bertforge.preprocessing.execution.waves import run_stage
 from bertforge.preprocessing.filters.chain import chosen_filters
 from bertforge.preprocessing.pipeline.output import save_tokenizer
+from bertforge.preprocessing.report.corpus_report import report_reading
+from bertforge.preprocessing.report.funnel import check_filters_left_text
 from bertforge.preprocessing.settings import VocabSettings
 from bertforge.preprocessing.stages import word_counts
 from bertforge.preprocessing.stages.word_counts import Characters

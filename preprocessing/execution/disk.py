@@ -1,6 +1,8 @@
 """How much disk a job will need, and whether there is that much."""
 
 import heapq
+import itertools
+import math
 import os
 import shutil
 from collections import Counter
@@ -21,15 +23,17 @@ from bertforge.preprocessing.tokenizer.encoding import Tokenizer, marked_dtype
 
 _USUAL_TOKENS_A_BYTE = 0.25
 _WORTH_SAMPLING = 1 << 23  # bytes of text
-_SAMPLED_TOKENS, _MOST_SAMPLED_FILES = 100_000, 100
+_SAMPLED_TOKENS, _SAMPLED_SECTIONS, _MOST_SAMPLED_FILES = 100_000, 8, 100
 _ROW_FILL = 0.75
 
 
 def _first_sections(files: list[CorpusFile]) -> Iterator[tuple[CorpusFile, Section]]:
     """Of the largest files, which hold the most text."""
-    for file in heapq.nlargest(_MOST_SAMPLED_FILES, files, key=lambda file: file.text_size):
+    largest = heapq.nlargest(_MOST_SAMPLED_FILES, files, key=lambda file: file.text_size)
+    for file in largest:
         with closing(cast(Any, cut_file(file.path, file.options))) as sections:
-            yield from ((file, section) for section in sections)
+            for section in itertools.islice(sections, math.ceil(_SAMPLED_SECTIONS / len(largest))):
+                yield file, section
 
 
 def _tokens_a_byte(files: list[CorpusFile], tokenizer: Tokenizer, filters: Sequence[Filter]) -> float:

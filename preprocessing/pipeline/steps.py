@@ -10,14 +10,14 @@ import numpy as np
 from bertforge.files import stores
 from bertforge.preprocessing.corpus import splits
 from bertforge.preprocessing.corpus.counts import ReadCounts, TokenBlock
-from bertforge.preprocessing.corpus.funnel import check_filters_left_text
-from bertforge.preprocessing.corpus.report import CorpusReport, check_usable
 from bertforge.preprocessing.corpus.work_items import CHUNKS, Task, WorkPlanner
 from bertforge.preprocessing.execution import disk
 from bertforge.preprocessing.execution.plans import NOTHING_TO_DO, Plan
 from bertforge.preprocessing.pipeline import output
 from bertforge.preprocessing.pipeline.job import Job
 from bertforge.preprocessing.pipeline.output import Summary
+from bertforge.preprocessing.report.corpus_report import CorpusReport, check_usable
+from bertforge.preprocessing.report.funnel import check_filters_left_text
 from bertforge.preprocessing.shards.format import SPLITS, ShardEntry
 from bertforge.preprocessing.stages import scatter
 from bertforge.preprocessing.stages.gather import Bucket, gather

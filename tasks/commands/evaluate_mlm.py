@@ -15,8 +15,8 @@ from bertforge.model.config import Head
 from bertforge.model.pretraining import PretrainingModel
 from bertforge.preprocessing.corpus.passages import CorpusPassages, Passage, sample_passages
 from bertforge.preprocessing.corpus.reading_keys import check_reading_keys
-from bertforge.preprocessing.corpus.report import report_reading
 from bertforge.preprocessing.corpus.sources import Corpus, find_corpus
+from bertforge.preprocessing.report.corpus_report import report_reading
 from bertforge.preprocessing.settings import CorpusSettings
 from bertforge.preprocessing.shards.format import ShardSet, Split, finished_folders, open_shard_sets
 from bertforge.tasks.data.examples import Scores

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from bertforge.files.errors import UserError
-from bertforge.preprocessing.corpus import funnel, splits
+from bertforge.preprocessing.corpus import splits
 from bertforge.preprocessing.corpus.counts import ReadCounts, Tokenized
-from bertforge.preprocessing.corpus.dropped_files import dropped_files
-from bertforge.preprocessing.corpus.funnel import Funnel
 from bertforge.preprocessing.corpus.sample import CorpusSample
 from bertforge.preprocessing.corpus.sources import Corpus
 from bertforge.preprocessing.corpus.splits import DUPLICATE, NEAR_DUPLICATE, TRAIN, VALIDATION, DocumentTable
 from bertforge.preprocessing.filters.base import Filter
 from bertforge.preprocessing.filters.exclude import Exclusion
 from bertforge.preprocessing.readers.formats import TAG
+from bertforge.preprocessing.report import funnel
+from bertforge.preprocessing.report.dropped_files import dropped_files
+from bertforge.preprocessing.report.funnel import Funnel
 from bertforge.preprocessing.settings import PreprocessSettings
 from bertforge.preprocessing.tokenizer.byte_level import ByteLevelTokenizer
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer

@@ -13,7 +13,6 @@ from bertforge.files.tables.records import whole_characters
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus import token_files
 from bertforge.preprocessing.corpus.counts import ReadCounts, TokenBlock, file_names
-from bertforge.preprocessing.corpus.funnel import DUPLICATE_KINDS, DUPLICATES
 from bertforge.preprocessing.corpus.rejects import (
     CHARACTERS_SHOWN,
     DOCUMENTS_SHOWN,
@@ -25,6 +24,7 @@ from bertforge.preprocessing.corpus.rejects import (
 from bertforge.preprocessing.corpus.sources import Corpus
 from bertforge.preprocessing.corpus.splits import DocumentTable
 from bertforge.preprocessing.filters.applying import FilterCounts
+from bertforge.preprocessing.report.funnel import DUPLICATE_KINDS, DUPLICATES
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
 
 _LONGEST_NAME = 80

@@ -14,15 +14,16 @@ import pytest
 
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
-from bertforge.preprocessing.corpus import funnel, splits
+from bertforge.preprocessing.corpus import splits
 from bertforge.preprocessing.corpus.counts import ReadCounts
-from bertforge.preprocessing.corpus.report import CorpusReport, report_reading
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.corpus.work_items import WorkItem
 from bertforge.preprocessing.filters.applying import MOST_REASONS, apply_filters
 from bertforge.preprocessing.filters.base import Dropped
 from bertforge.preprocessing.filters.exclude import exclusion_filters
 from bertforge.preprocessing.readers.documents import id_of
+from bertforge.preprocessing.report import funnel
+from bertforge.preprocessing.report.corpus_report import CorpusReport, report_reading
 from bertforge.preprocessing.settings import PreprocessSettings, SourceSettings
 from bertforge.preprocessing.stages.tokenize import tokenize
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
