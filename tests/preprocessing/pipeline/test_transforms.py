@@ -76,8 +76,8 @@ def test_the_command_resumes_a_pipeline_that_was_cut_short(text_file, vocab, exp
     job = api.ShardJob(input=text_file, tokenizer=vocab, out=tmp_path, **KEYS)
     with local() as pipeline:
         pipeline | api.Tokenize(job) | api.FindNearDuplicates(job)
-    monkeypatch.delitem(steps.PLANS, "tokenize")
-    monkeypatch.setattr(steps, "stages_of", lambda job: ["screen", "scatter", "gather"])
+    for finished in ("tokenize", "sketch", "match"):
+        monkeypatch.setitem(steps.PLANS, finished, lambda job: pytest.fail("a finished stage was run again"))
     preprocess.run(PreprocessSettings([str(text_file)], str(tmp_path), tokenizer=str(vocab), **KEYS | {"workers": 1}))
     assert contents(tmp_path) == expected
 
