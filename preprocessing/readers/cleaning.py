@@ -48,10 +48,12 @@ def mend_letters(paragraph: str) -> str:
 
 def stores_line_breaks(texts: Sequence[str]) -> bool:
     """Whether the line breaks of these texts are written as a backslash and an n."""
+    if any("\n" in text for text in texts):
+        return False
     breaks = [len(_STORED_BREAK.findall(text)) for text in texts]
     commands = sum(len(_COMMAND.findall(_STORED_BREAK.sub("", text))) for text in texts)
     is_common = sum(map(bool, breaks)) > max(len(texts) / 2, 2)
-    return is_common and sum(breaks) > commands and not any("\n" in text for text in texts)
+    return is_common and sum(breaks) > commands
 
 
 def restore_escapes(text: str) -> str:
