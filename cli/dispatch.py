@@ -13,6 +13,8 @@ from hydra.types import RunMode
 from tqdm import tqdm
 
 from bertforge.cli.arguments import Arguments, parse_arguments, suggestion
+from bertforge.cli.checks.unused_keys import hydra_warnings, warnings_for
+from bertforge.cli.checks.urls import check_urls, refuse_credentials_in
 from bertforge.cli.commands import COMMANDS, module_of, own_command
 from bertforge.cli.completion import complete
 from bertforge.cli.config import Config
@@ -20,8 +22,6 @@ from bertforge.cli.help import overview, show
 from bertforge.cli.invocation import describe
 from bertforge.cli.launch import launch
 from bertforge.cli.sweep import Sweep
-from bertforge.cli.unused_keys import hydra_warnings, warnings_for
-from bertforge.cli.urls import check_urls, refuse_credentials_in
 from bertforge.files import keys
 from bertforge.files.errors import UserError
 from bertforge.train.distributed.placement import RENDEZVOUS_VARIABLE

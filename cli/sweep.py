@@ -16,11 +16,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from bertforge.cli.arguments import Arguments, split_at_commas
+from bertforge.cli.checks.urls import check_urls
 from bertforge.cli.commands import COMMANDS
 from bertforge.cli.config import Config
 from bertforge.cli.config_files import ConfigFiles, escaped, explaining_faults
 from bertforge.cli.schema import Schema, is_interpolated, is_text
-from bertforge.cli.urls import check_urls
 from bertforge.files import keys
 from bertforge.files.errors import UserError
 from bertforge.files.keys import flatten

@@ -22,7 +22,12 @@ def run(settings: PreprocessSettings) -> None:
     request = checked_request(settings)
     with exclusive(request.out) as check_lock:
         started, job = time.monotonic(), output.open_job(request, runners.worker_count(settings))
-        with kept_if_resumable(partial(output.abandon, job)):
+
+        def abandon() -> None:
+            check_lock()  # or the files are now those of another start of this job
+            output.abandon(job)
+
+        with kept_if_resumable(abandon):
             with runners.open_runner(settings, job.scratch.work) as runner:
                 for stage in steps.stages_of(job):
                     check_lock()

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from bertforge.cli.arguments import parse_arguments
+from bertforge.cli.checks.unused_keys import warnings_for
 from bertforge.cli.config import compose_settings
-from bertforge.cli.unused_keys import warnings_for
 from support.commands import bertforge, error_of
 
 

@@ -6,8 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from bertforge.cli.arguments import parse_arguments
+from bertforge.cli.checks.unused_keys import warnings_for
 from bertforge.cli.config import compose_settings
-from bertforge.cli.unused_keys import warnings_for
 from bertforge.kernels.sets import TORCH
 from bertforge.model.config import ModelConfig
 from bertforge.model.huggingface import build_model

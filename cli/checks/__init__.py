@@ -1,0 +1,1 @@
+"""What is wrong with keys that are each legal by themselves."""
