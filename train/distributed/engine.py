@@ -8,7 +8,6 @@ import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -46,8 +45,7 @@ def import_deepspeed(device: torch.device) -> Any:
     # None of DeepSpeed's compiled ops is used, so it must not look for nvcc or spend minutes on building one.
     deepspeed.ops.__compatible_ops__ = {}
     # Nor is its Muon. Every engine imports that, and its `torch.compile` would add a second to each rank's start.
-    with mock.patch.object(torch, "compile", lambda function: function):
-        import deepspeed.runtime.zero.muon.muon_optimizer
+    deepspeed.runtime.compiler.compile = lambda: lambda function: function
     return deepspeed
 
 
