@@ -100,7 +100,7 @@ def kept_if_resumable(remove: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     except ResumableError as error:
-        raise ResumableError(f"{error} The same command resumes the job.") from None
+        raise ResumableError(f"{str(error).removesuffix('.')}. The same command resumes the job.") from None
     except (KeyboardInterrupt, OSError):
         raise
     except BaseException:
