@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from benchmarks.commands import TINY, bertforge
+from benchmarks.corpora import documents_in_files
 from bertforge.preprocessing.corpus.sources import find_corpus
-from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
 
 
@@ -20,8 +20,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="more keys of embed")
     arguments = parser.parse_intermixed_args()
     files = find_corpus(CorpusSettings([arguments.corpus], "unused")).files
-    sections = (parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options))
-    lines = [f"{paragraph}\n".encode() for documents in sections for document in documents for paragraph in document]
+    lines = [f"{paragraph}\n".encode() for document in documents_in_files(files) for paragraph in document]
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory(prefix="bertforge-embed-") as folder:
             with open(f"{folder}/texts.txt", "wb") as file:

@@ -21,12 +21,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.commands import BERTFORGE
+from benchmarks.corpora import documents_in_files
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.filter_settings import FilterSettings
 from bertforge.preprocessing.filters.base import Dropped
 from bertforge.preprocessing.filters.chain import chosen_filters
 from bertforge.preprocessing.readers.documents import Document, text_of
-from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
 
 PEER_PACKAGES = ["datatrove==0.10.1", "spacy>=3.8,<3.9", "xxhash<4", "nltk", "orjson", "regex", "tokenizers"]
@@ -61,8 +61,7 @@ def run(command: list[str]) -> tuple[float, float]:
 def read_documents(inputs: list[Path]) -> list[Document]:
     """In a random order."""
     files = find_corpus(CorpusSettings(list(map(str, inputs)), "unused")).files
-    sections = (parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options))
-    documents = [document for section in sections for document in section]
+    documents = list(documents_in_files(files))
     random.Random(0).shuffle(documents)
     return documents
 

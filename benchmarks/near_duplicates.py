@@ -19,11 +19,11 @@ import numpy as np
 import psutil
 
 from benchmarks.commands import BERTFORGE
+from benchmarks.corpora import documents_in_files, peak_memory
 from benchmarks.planted_copies import closest_earlier, documents_in, near_copy, words_in, write_texts
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.dedup_settings import NearSettings
 from bertforge.preprocessing.readers.documents import text_of
-from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
 
 ENGLISH = ("enwiki-extracted-2015", "enwiki-extracted-recent", "gutenberg-en", "web-jsonl", "wikitext-2")
@@ -35,12 +35,7 @@ _DISTINCT, _PLANTED, _LENGTHENED, _SAME_PAGE = range(4)
 
 def read_texts(folders: list[Path]) -> list[str]:
     files = find_corpus(CorpusSettings(input=list(map(str, folders)), out="unused")).files
-    sections = (parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options))
-    return list(dict.fromkeys(text_of(document) for documents in sections for document in documents))
-
-
-def _peak_memory(pid: int) -> int:
-    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return list(dict.fromkeys(text_of(document) for document in documents_in_files(files)))
 
 
 def preprocess(corpus: Path, out: Path, keys: list[str]) -> tuple[float, int, int]:
@@ -50,9 +45,9 @@ def preprocess(corpus: Path, out: Path, keys: list[str]) -> tuple[float, int, in
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen([*command, *keys], stderr=log) as job:
         while job.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
-                job_bytes = _peak_memory(job.pid)
+                job_bytes = peak_memory(job.pid)
                 for child in psutil.Process(job.pid).children(recursive=True):
-                    worker_bytes = max(worker_bytes, _peak_memory(child.pid))
+                    worker_bytes = max(worker_bytes, peak_memory(child.pid))
             time.sleep(0.1)
         log.seek(0)
         if job.returncode:

@@ -22,12 +22,12 @@ import numpy as np
 import psutil
 
 from benchmarks.commands import BERTFORGE
+from benchmarks.corpora import documents_in_files, peak_memory
 from bertforge.files.archives import Unpacked
 from bertforge.files.hub import ModelSource
 from bertforge.files.processes import usable_cores
 from bertforge.preprocessing.corpus.sources import CorpusFile, find_corpus
 from bertforge.preprocessing.readers.documents import text_of
-from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings
 from bertforge.preprocessing.stages.tokenize import BLOCK_BYTES
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
@@ -46,15 +46,11 @@ class Usage:
 
     def note(self, job: psutil.Process, out: Path) -> None:
         with suppress(psutil.Error, OSError, IndexError):
-            self.job_bytes = max(self.job_bytes, _peak_memory(job.pid))
-            self.worker_bytes = max([self.worker_bytes, *(_peak_memory(child.pid) for child in job.children())])
+            self.job_bytes = max(self.job_bytes, peak_memory(job.pid))
+            self.worker_bytes = max([self.worker_bytes, *(peak_memory(child.pid) for child in job.children())])
             files = [path for path in out.rglob("*") if path.is_file()]
             self.disk_bytes = max(self.disk_bytes, sum(path.stat().st_size for path in files))
             self.temporary_files = max(self.temporary_files, sum(".bertforge-" in str(path) for path in files))
-
-
-def _peak_memory(pid: int) -> int:
-    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def run_job(command: list[str], out: Path) -> Usage:
@@ -165,8 +161,7 @@ def main() -> None:
     arguments = _arguments()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # as in a worker
     files = find_corpus(CorpusSettings([arguments.corpus], "unused")).files
-    sections = (parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options))
-    texts = [text_of(document) for documents in sections for document in documents]
+    texts = [text_of(document) for document in documents_in_files(files)]
     size = sum(len(text.encode()) for text in texts)
     print(f"{size / 1e6:.1f} MB of text in {len(texts):,} documents; {arguments.tokenizer}; {usable_cores()} cores")
     tokenizer = load_tokenizer(ModelSource(arguments.tokenizer, "tokenizer"))

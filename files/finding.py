@@ -13,17 +13,17 @@ from bertforge.files.errors import UserError
 from bertforge.files.remote.globs import find_objects
 from bertforge.files.stores import Location, Url
 
-_PACKED = r"(\.(gz|bz2|xz|zst))?"
+PACKED = r"(\.(gz|bz2|xz|zst))?"
 NOTE = re.compile(
     r"(?i)((readme|licen[cs]e|copying|notice|citation|changelog)([._-][a-z]{2})?(\.(md|txt|rst|html|cff))?"
-    rf"|sources\.md|index\.(txt|html?|json)|manifest\.json){_PACKED}"
+    rf"|sources\.md|index\.(txt|html?|json)|manifest\.json){PACKED}"
 )
 BOOKKEEPING = re.compile(
     rf"""(?ix)
     ( .*(md5|sha\d*|check)sums?(\.\w+)? | .*\.(md5|sha\d*|crc|sig|asc|idx|index|cdxj?|paths|torrent|lock)
     | (.*[._-])?multistream-index\d*\.txt(-p\d+p\d+)? | .*-rss\.xml
     | (dataset_infos?|dataset_dict|state|dumpstatus)\.json | _success | _(common_)?metadata | thumbs\.db | desktop\.ini
-    ){_PACKED}"""
+    ){PACKED}"""
 )
 _MOST_NOTES = 3  # with one name
 

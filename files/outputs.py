@@ -86,7 +86,7 @@ def require_empty(out: Path | Url) -> None:
         raise _occupied(out, entries[0])
 
 
-def require_only(out: Path | Url, own: Container[str] = ()) -> None:
+def require_only(out: Path, own: Container[str] = ()) -> None:
     """Nothing but the names in `own`, and a batch job's log, which may be in the folder before the job is."""
     for entry in visible_entries(out):
         if entry not in own and not entry.endswith((".out", ".err", ".log")):

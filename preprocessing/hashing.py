@@ -1,4 +1,6 @@
-"""Random numbers that are a function of what they are drawn for, so that no division of the work can change them."""
+"""Hashes, and random numbers that depend on what they are drawn for, so that no division of the work changes them."""
+
+from functools import cache
 
 import numpy as np
 
@@ -27,3 +29,22 @@ def uniform(*keys: int | np.ndarray) -> np.ndarray:
 def below(limit: int | np.ndarray, *keys: int | np.ndarray) -> np.ndarray:
     """Whole numbers in [0, limit)."""
     return (uniform(*keys) * limit).astype(np.int64)
+
+
+@cache
+def _powers(bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of the base and of its inverse modulo 2**64, which it has because it is odd."""
+    base, inverse = (np.full(1 << bits, one, np.uint64) for one in (_STEP, pow(int(_STEP), -1, 1 << 64)))
+    return np.cumprod(base), np.cumprod(inverse)
+
+
+class SpanHashes:
+    """A polynomial hash of any span of the values, in constant time: their sum at their places, over its place."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        powers, self._inverses = _powers(len(values).bit_length())
+        self._sums = np.zeros(len(values) + 1, np.uint64)
+        np.cumsum(values * powers[: len(values)], out=self._sums[1:])
+
+    def __call__(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return (self._sums.take(stops) - self._sums.take(starts)) * self._inverses.take(starts)

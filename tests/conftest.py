@@ -155,3 +155,11 @@ def device(monkeypatch):
     interpreter.mend_bf16(monkeypatch)
     interpreter.check_memory_use(monkeypatch)
     return torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def s3():
+    from support.s3_server import s3_server
+
+    with s3_server() as server:
+        yield server

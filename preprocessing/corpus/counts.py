@@ -11,7 +11,6 @@ import numpy as np
 
 from bertforge.files.names import names_within
 from bertforge.files.stores import Location
-from bertforge.files.tables.delimited import ABOVE_HEADER
 from bertforge.files.tables.records import listed, visible_length
 from bertforge.preprocessing.corpus.rejects import RejectSampler, StoredRejects
 from bertforge.preprocessing.corpus.sources import Corpus, CorpusFile
@@ -21,11 +20,12 @@ from bertforge.preprocessing.filters.applying import FilterCounts, apply_filters
 from bertforge.preprocessing.filters.base import Filter
 from bertforge.preprocessing.readers.cleaning import CHANGES
 from bertforge.preprocessing.readers.documents import Document
-from bertforge.preprocessing.readers.fields import unclear_field
+from bertforge.preprocessing.readers.fields import check_guessed_field
 from bertforge.preprocessing.readers.formats import parse_section
-from bertforge.preprocessing.readers.sections import BROKEN_FILES, BROKEN_RECORDS, Layout, Section
+from bertforge.preprocessing.readers.sections import BROKEN_FILES, Layout, Section
 
 _FAULTS_SHOWN, _FILES_SHOWN = 10, 5
+NO_TOKEN = "documents with no token"
 # What a reader leaves out is counted in many units. A reason with one of these words counts would-be documents.
 _OF_DOCUMENTS = re.compile(r"\b(documents|records|pages|articles|redirects|rows)\b")
 
@@ -124,7 +124,9 @@ class ReadCounts:
             total._add(part)
         names = file_names(corpus)
         for index, counts in total.files.items():
-            _check_guessed_field(corpus.files[index], counts)
+            file, field_name = corpus.files[index], counts.layout.text_field
+            if field_name and file.options.text_field == "auto":
+                check_guessed_field(file.path, field_name, counts.read, counts.unread)
             counts.name = names[index]
         total.dropped["empty files"] += sum(not file.size for file in corpus.files)
         return total
@@ -175,13 +177,6 @@ class ReadCounts:
         doubts = [f"{counts.name} {counts.doubt}" for _, counts in sorted(self.files.items()) if counts.doubt]
         more = f"{len(doubts) - _FILES_SHOWN:,} more files are not UTF-8 either"
         return [*doubts[:_FILES_SHOWN], *[more] * (len(doubts) > _FILES_SHOWN)]
-
-
-def _check_guessed_field(file: CorpusFile, counts: FileCounts) -> None:
-    """The field was chosen by the first records, and the later ones may have their prose elsewhere."""
-    others = Counter({name: size for name, size in counts.unread.items() if name not in (BROKEN_RECORDS, ABOVE_HEADER)})
-    if counts.layout.text_field and file.options.text_field == "auto" and others.total() > counts.read:
-        raise unclear_field(file.path, others + Counter({counts.layout.text_field: counts.read}))
 
 
 @dataclass

@@ -13,7 +13,6 @@ from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from bertforge.files import stores
@@ -63,8 +62,7 @@ class WorkItem:
 
 def _sections(file: CorpusFile, scratch: Location) -> Iterator[Section]:
     size = 0
-    options = dataclasses.replace(file.options, scratch=scratch if isinstance(scratch, Path) else None)
-    for section in cut_file(file.path, options):
+    for section in cut_file(file.path, dataclasses.replace(file.options, scratch=scratch)):
         yield section
         if file.most_text is not None and (size := size + section.size) >= file.most_text:
             return

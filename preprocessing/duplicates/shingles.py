@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from bertforge.preprocessing.dedup_settings import NearSettings
-from bertforge.preprocessing.hashing import hash64
+from bertforge.preprocessing.hashing import SpanHashes, hash64
 from bertforge.preprocessing.ragged import offsets_of
 from bertforge.preprocessing.tokenizer.bert_style import CONTINUATION, WORD_START
 from bertforge.preprocessing.tokenizer.encoding import Tokenizer
@@ -26,7 +26,7 @@ _SPACE, _LETTER, _DIGIT, _ACCENT, _END, _UNKNOWN, _ALONE = 0, 1, 2, 3, 4, 5, 6
 _KIND, _UNSEEN = 7, 0
 _END_TEXT, _UNKNOWN_TEXT = "\0", "\ufffd"
 _UNSPACED = re.compile(f"[{HAN}{KANA}{SCRIPTS}\uf900-\ufaff\U00020000-\U0003ffff]")
-_BASE, _WORD_BASE, _ANY_NUMBER = 0x9E3779B97F4A7C15, np.uint64(0xD6E8FEB86659FD93), np.uint64(0x2545F4914F6CDD1D)
+_WORD_BASE, _ANY_NUMBER = np.uint64(0xD6E8FEB86659FD93), np.uint64(0x2545F4914F6CDD1D)
 
 
 def spelling_table(tokenizer: Tokenizer) -> pa.Array:
@@ -83,13 +83,6 @@ def _character_codes(text: bytes) -> np.ndarray:
     return codes
 
 
-@cache
-def _powers(size_bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of the base and of its inverse, modulo 2**64."""
-    base, inverse = (np.full(1 << size_bits, one, np.uint64) for one in (_BASE, pow(_BASE, -1, 1 << 64)))
-    return np.cumprod(base), np.cumprod(inverse)
-
-
 class _Words(NamedTuple):
     hashes: np.ndarray
     starts: np.ndarray
@@ -110,12 +103,8 @@ def _words(text: bytes) -> _Words:
     opens[1:] &= ~in_word[:-1] | is_alone[:-1] | is_alone[1:]
     starts = np.flatnonzero(opens)
 
-    # A polynomial in a word's characters: sum them at their places in the text, then divide by the word's place.
-    powers, inverses = _powers(len(codes).bit_length())
-    codes *= in_word
-    sums = np.zeros(len(codes) + 1, np.uint64)
-    np.cumsum(codes * powers[: len(codes)], out=sums[1:])
-    hashes = np.diff(sums.take(starts), append=sums[-1:]) * inverses.take(starts)
+    codes *= in_word  # so that a word's span may run up to the next word
+    hashes = SpanHashes(codes)(starts, np.append(starts, len(codes))[1:])
     return _Words(hashes ^ (hashes >> np.uint64(29)), starts, kinds)
 
 

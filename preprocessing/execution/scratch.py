@@ -34,7 +34,7 @@ class Scratch:
         return _record(self.built).get("identity") == self.identity
 
     def forget(self) -> None:
-        """From here on the files cannot be resumed from. The record stays, as a store has no empty folder."""
+        """From here on the files cannot be resumed from. The next start can still find and remove them."""
         stores.write_bytes(self.built / _RECORD, json.dumps({"work": str(self.work)}).encode())
 
     def remove(self) -> None:

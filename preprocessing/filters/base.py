@@ -1,11 +1,13 @@
 """What a filter is."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from bertforge.preprocessing.readers.documents import Document
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,15 @@ class Filter(Protocol):
 
         `language` is the source's key, which may be auto. `notes` counts what else the report should say.
         """
+
+
+def in_batches(items: Iterable[Item], size_of: Callable[[Item], int], full: int) -> Iterator[list[Item]]:
+    """A batch ends with the item that makes it `full`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= full:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -17,7 +17,7 @@ from bertforge.files.errors import UserError
 from bertforge.files.finding import find_files
 from bertforge.files.names import short_names
 from bertforge.files.stores import Location, canonical
-from bertforge.preprocessing.filters.base import Dropped, Filter
+from bertforge.preprocessing.filters.base import Dropped, Filter, in_batches
 from bertforge.preprocessing.filters.exclude_files import texts_in
 from bertforge.preprocessing.filters.exclude_words import BLOCK_CHARACTERS, WORD, Words
 from bertforge.preprocessing.readers.documents import Document, break_before
@@ -57,14 +57,7 @@ class _TextCounts:
 
 
 def _blocks(texts: Iterable[str]) -> Iterator[list[str]]:
-    block, size = [], 0
-    for text in texts:
-        block.append(text)
-        if (size := size + len(text) + 1) >= BLOCK_CHARACTERS:
-            yield block
-            block, size = [], 0
-    if block:
-        yield block
+    return in_batches(texts, lambda text: len(text) + 1, BLOCK_CHARACTERS)
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from bertforge.preprocessing import ragged
-from bertforge.preprocessing.hashing import hash64
+from bertforge.preprocessing.hashing import SpanHashes, hash64
 from bertforge.preprocessing.tokenizer.unspaced import HAN, KANA, SCRIPTS
 
 BLOCK_CHARACTERS = 1 << 16  # hashed at a time, so that the arrays stay in the processor's cache
@@ -19,7 +19,6 @@ WORD = 12  # the weight of one. A Chinese character has 8, a kana 4, and a lette
 _SEPARATOR, _IGNORED = 0, 1
 _UNSPACED = {f"{HAN}\U00020000-\U000323af": 8, KANA: 4, SCRIPTS: 3}
 _LAST_LETTER = 0x323AF
-_BASE = 0x9E3779B97F4A7C15  # odd, so it has an inverse modulo 2**64
 # Where tokenizers for English cut inside a word.
 _REJOINED = {" n't": "n't", " n’t": "n’t", "cannot": "can not"}
 
@@ -38,25 +37,6 @@ def _weights() -> np.ndarray:
             own = weights[ord(first) : ord(last) + 1]
             own[own == WORD] = weight
     return weights
-
-
-@cache
-def _powers(bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of the base and of its inverse, from the first."""
-    powers, inverses = (np.cumprod(np.full(1 << bits, base, np.uint64)) for base in (_BASE, pow(_BASE, -1, 1 << 64)))
-    return powers, inverses
-
-
-class _Spans:
-    """A polynomial hash of any span of the values, in constant time."""
-
-    def __init__(self, values: np.ndarray) -> None:
-        powers, self._inverses = _powers(max(len(values), 2 * BLOCK_CHARACTERS).bit_length())
-        self._sums = np.zeros(len(values) + 1, np.uint64)
-        np.cumsum(values * powers[: len(values)], out=self._sums[1:])
-
-    def __call__(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return (self._sums[stops] - self._sums[starts]) * self._inverses[starts]
 
 
 def _folded(text: str) -> str:
@@ -83,7 +63,7 @@ class Words:
         self._codes = codes
         self._starts = np.flatnonzero(is_letter[1:] & is_edge) + 1
         self._stops = np.flatnonzero(is_letter[:-1] & is_edge) + 1
-        self.hashes = _Spans(hash64(_Spans(codes)(self._starts, self._stops)))  # of runs: (first words, stops)
+        self.hashes = SpanHashes(hash64(SpanHashes(codes)(self._starts, self._stops)))  # of runs: (first words, stops)
         self.bounds = np.searchsorted(self._starts, text_starts)  # each text's first word, and last the end
         self.weight_before = ragged.offsets_of(weights[self._starts])  # each word
         self.text_stops = np.repeat(self.bounds[1:], np.diff(self.bounds))  # by word

@@ -23,6 +23,7 @@ from bertforge.preprocessing.execution.plans import Plan
 from bertforge.preprocessing.pipeline.documents import Document
 from bertforge.preprocessing.pipeline.job import Job
 from bertforge.preprocessing.readers.sections import ReadOptions
+from bertforge.preprocessing.stages.chunk_files import read_chunks
 
 SPILLED_AT_ONCE = 1 << 26  # characters
 MOST_TEXT = 200 * 10**9  # bytes: a bucket, a 1,024th of that, is sorted in memory
@@ -53,11 +54,9 @@ def spill(documents: list[Document], folder: Location) -> Spill:
 def _collect(
     number: int, spills: list[Spill], bounds: np.ndarray, folder: Location, options: ReadOptions
 ) -> CorpusFile:
-    batches = []
-    for one in spills:
-        content = stores.read_range(one.path, *one.offsets[bounds[number : number + 2]].tolist())
-        batches += [pa.ipc.read_record_batch(message, _SCHEMA) for message in pa.MessageReader.open_stream(content)]
-    table = pa.Table.from_batches(batches, _SCHEMA).sort_by([(name, "ascending") for name in _SCHEMA.names])
+    extents = np.array([one.offsets[bounds[number : number + 2]] for one in spills])
+    table = read_chunks([one.path for one in spills], extents, _SCHEMA)
+    table = table.sort_by([(name, "ascending") for name in _SCHEMA.names])
     pq.write_table(table.drop_columns("bucket"), sink := pa.BufferOutputStream(), row_group_size=1000)
     stores.write_bytes(path := folder / f"documents-{number:04}.parquet", content := sink.getvalue().to_pybytes())
     return CorpusFile(path, number, 0, len(content), max(table["text"].nbytes, 1), options)

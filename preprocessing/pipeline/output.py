@@ -108,9 +108,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Location) -> None:
     """Its configuration comes last, and marks it as finished."""
     with tempfile.TemporaryDirectory() as name:
         tokenizer.save(Path(name))
-        stores.make_folder(folder)
         for file in sorted(Path(name).iterdir(), key=lambda file: file.name == "tokenizer_config.json"):
-            stores.write_bytes(folder / file.name, file.read_bytes())
+            stores.upload(file, folder / file.name)
 
 
 def _keep_only_listed(folder: Location, entries: list[ShardEntry]) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from bertforge.files.errors import UnclearError, UserError
+from bertforge.files.tables.delimited import ABOVE_HEADER
 from bertforge.files.tables.records import TEXT_NAMES, find_name, listed, plain_name, prose_sizes
+from bertforge.preprocessing.readers.sections import BROKEN_RECORDS
 
 
 def unclear_field(path: object, sizes: Counter[str]) -> UnclearError:
@@ -16,6 +18,13 @@ def unclear_field(path: object, sizes: Counter[str]) -> UnclearError:
         f"{path}: it is unclear which field holds the text (of its prose, {shares}). "
         f"Set text_field={largest[0][:60]} or another{several}."
     )
+
+
+def check_guessed_field(path: object, field: str, read: int, unread: Counter[str], lenience: int = 1) -> None:
+    """The field was chosen by the first records, and the later ones may have their prose elsewhere."""
+    others = Counter({name: size for name, size in unread.items() if name not in (BROKEN_RECORDS, ABOVE_HEADER)})
+    if others.total() > lenience * read:
+        raise unclear_field(path, others + Counter({field: read}))
 
 
 def choose_field(sample: Sequence[dict[str, Any]], path: object) -> str:

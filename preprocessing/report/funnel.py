@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from bertforge.files.errors import UserError
 from bertforge.preprocessing.corpus import splits
-from bertforge.preprocessing.corpus.counts import ReadCounts, SourceCounts, Tokenized
+from bertforge.preprocessing.corpus.counts import NO_TOKEN, ReadCounts, SourceCounts, Tokenized
 from bertforge.preprocessing.corpus.rejects import READING
 from bertforge.preprocessing.corpus.sources import Corpus
 from bertforge.preprocessing.filters.applying import LINES_REMOVED, OTHER_REASONS, StepCounts, one_line
 
 DUPLICATES, HELD_OUT = "duplicates", "held out"
 DUPLICATE_KINDS = {splits.DUPLICATE: "exact", splits.NEAR_DUPLICATE: "near"}
-NO_TOKEN = "documents with no token"
 _NEARLY_ALL = 0.9
 _UNITS = ("documents", "characters", "tokens")
 

@@ -12,7 +12,7 @@ from bertforge.files import stores
 from bertforge.files.stores import Location
 from bertforge.preprocessing import ragged
 from bertforge.preprocessing.corpus import languages
-from bertforge.preprocessing.corpus.counts import TokenBlock, Tokenized
+from bertforge.preprocessing.corpus.counts import NO_TOKEN, TokenBlock, Tokenized
 from bertforge.preprocessing.corpus.token_counts import PackedCounts
 from bertforge.preprocessing.corpus.token_files import names_path
 from bertforge.preprocessing.corpus.word_starts import word_starts
@@ -128,7 +128,7 @@ def _tokenize_block(
     sentence_counts = np.diff(ragged.offsets_of(sentence_lengths > 0)[first_sentences])
     result.sentences += int(sentence_counts.sum())
     result.one_sentence_documents += int(np.count_nonzero(sentence_counts == 1))
-    result.read_counts.dropped["documents with no token"] += len(sentence_counts) - len(filled)
+    result.read_counts.dropped[NO_TOKEN] += len(sentence_counts) - len(filled)
     for at in range(0, len(ids), _IDS_A_COUNT):
         counts += np.bincount(ids[at : at + _IDS_A_COUNT], minlength=len(tokenizer))
     documents = [document for text in block for document in text.documents]

@@ -8,19 +8,12 @@ from bertforge.cli.arguments import parse_arguments
 from bertforge.cli.dispatch import checked_settings, dispatch
 from bertforge.cli.sweep import Sweep
 from bertforge.files.errors import UserError
-from support.s3_server import s3_server
 
 CORPUS = "preprocess input=text tokenizer=vocab out=shards"
 
 
-@pytest.fixture(scope="module")
-def server():
-    with s3_server() as started:
-        yield started
-
-
 @pytest.fixture
-def refusal(server, tmp_path, monkeypatch):
+def refusal(s3, tmp_path, monkeypatch):
     """The error of a command line, which must have sent nothing and written nothing."""
     monkeypatch.chdir(tmp_path)
     for name in ("handlers", "propagate", "level"):  # which the command sets
@@ -30,7 +23,7 @@ def refusal(server, tmp_path, monkeypatch):
         before = os.listdir()
         with patch.dict(os.environ), pytest.raises(UserError) as caught:
             dispatch(line.split(), rank=0)
-        assert not server.requests and os.listdir() == before
+        assert not s3.requests and os.listdir() == before
         return str(caught.value)
 
     return run

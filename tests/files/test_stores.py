@@ -17,22 +17,16 @@ from bertforge.files import locks, outputs, stores
 from bertforge.files.errors import StoreError, UserError
 from bertforge.files.remote import clients, lease, ranges, s3
 from bertforge.files.remote.store import TRIES, Store
-from support.s3_server import FAULTS, s3_server
+from support.s3_server import FAULTS
 
 ODD_NAMES = ["a b", "a#b", "a?b=c", "a[1]", "a1", "a*", "a%20b", "a+b&c", "größe 文", "a::b", "a/b/c", "a?versionId=1"]
 
 
-@pytest.fixture(scope="module")
-def server():
-    with s3_server() as started:
-        yield started
-
-
 @pytest.fixture
-def folder(server):
-    server.requests.clear()
-    server.faults.clear()
-    return stores.locate(f"{server.bucket()}/some folder/", "out")
+def folder(s3):
+    s3.requests.clear()
+    s3.faults.clear()
+    return stores.locate(f"{s3.bucket()}/some folder/", "out")
 
 
 @pytest.fixture
@@ -69,11 +63,11 @@ def use_every_function(folder, names):
     return [*seen, stores.files_under(folder)]
 
 
-def test_a_failing_store_behaves_as_a_disk_does_whatever_the_names(server, folder, tmp_path):
-    with server.failing(0.3, seed=1):
+def test_a_failing_store_behaves_as_a_disk_does_whatever_the_names(s3, folder, tmp_path):
+    with s3.failing(0.3, seed=1):
         assert use_every_function(folder, ODD_NAMES) == use_every_function(tmp_path, ODD_NAMES)
-    assert set(server.faults) == set(FAULTS)
-    assert server.contents(folder)["größe 文"] == "größe 文".encode()
+    assert set(s3.faults) == set(FAULTS)
+    assert s3.contents(folder)["größe 文"] == "größe 文".encode()
 
 
 def test_the_general_calls_that_serve_gs_behave_as_a_disk_does(tmp_path, monkeypatch):
@@ -90,104 +84,104 @@ def test_the_general_calls_that_serve_gs_behave_as_a_disk_does(tmp_path, monkeyp
         stores.read_bytes(stores.Url("gs", listed.path, listed.size, "an earlier version"))
 
 
-def test_seeks_and_reads_give_the_objects_bytes_despite_faults(server, folder, small_blocks):
+def test_seeks_and_reads_give_the_objects_bytes_despite_faults(s3, folder, small_blocks):
     content, draws = noise(700_000), random.Random(1)
-    server.put(folder / "x", content)
+    s3.put(folder / "x", content)
     reference = io.BytesIO(content)
-    with server.failing(0.3, ("500", "503", "cut")), stores.open_to_read(folder / "x") as file:
+    with s3.failing(0.3, ("500", "503", "cut")), stores.open_to_read(folder / "x") as file:
         for _ in range(25):
             place = draws.choice([(draws.randrange(800_000), 0), (draws.randrange(99), 1), (-draws.randrange(999), 2)])
             count = draws.choice([0, 1, 5000, 300_000])
             assert file.seek(*place) == reference.seek(*place)
             assert (file.read(count), file.readline()) == (reference.read(count), reference.readline())
-    assert server.faults["cut"]
+    assert s3.faults["cut"]
 
 
-def test_a_long_read_takes_few_requests_of_bounded_size(server, folder, small_blocks):
-    server.put(folder / "x", content := noise(1 << 20))
+def test_a_long_read_takes_few_requests_of_bounded_size(s3, folder, small_blocks):
+    s3.put(folder / "x", content := noise(1 << 20))
     with stores.open_to_read(folder / "x") as file:
         assert b"".join(iter(lambda: file.read(999), b"")) == content
-    sizes = [(one.range[1] - one.range[0]) >> 16 for one in server.requests if one.method == "GET"]
+    sizes = [(one.range[1] - one.range[0]) >> 16 for one in s3.requests if one.method == "GET"]
     assert sizes == [1, 2, 4, 4, 4, 1]
 
 
 @pytest.mark.parametrize("new", [noise(300_000, 1), b"shorter", None], ids=["same size", "shorter", "deleted"])
-def test_an_object_that_changes_while_it_is_read_is_an_error(server, folder, small_blocks, new):
-    server.put(folder / "x", noise(300_000))
+def test_an_object_that_changes_while_it_is_read_is_an_error(s3, folder, small_blocks, new):
+    s3.put(folder / "x", noise(300_000))
     with pytest.raises(StoreError, match="folder/x was replaced or deleted"), stores.open_to_read(folder / "x") as file:
         file.read(10)
-        server.put(folder / "x", new) if new else stores.remove(folder / "x")
+        s3.put(folder / "x", new) if new else stores.remove(folder / "x")
         file.read()
 
 
-def test_a_lasting_fault_names_the_url_even_if_a_parser_swallows_it(server, folder):
-    server.put(folder / "x", "text")
+def test_a_lasting_fault_names_the_url_even_if_a_parser_swallows_it(s3, folder):
+    s3.put(folder / "x", "text")
     with (
         pytest.raises(StoreError, match=r"some folder/x: the store failed 10 times in a row \(HTTP 503 SlowDown\)"),
         stores.open_to_read(folder / "x") as file,
-        server.failing(kinds=["503"]),
+        s3.failing(kinds=["503"]),
         suppress(Exception),
     ):
         file.read()
-    assert server.faults == {"503": TRIES}
+    assert s3.faults == {"503": TRIES}
 
 
-def test_a_store_that_does_not_answer_in_time_is_asked_again(server, folder, monkeypatch):
+def test_a_store_that_does_not_answer_in_time_is_asked_again(s3, folder, monkeypatch):
     monkeypatch.setitem(s3.conf, "s3", {"config_kwargs": {"read_timeout": 0.2}})
-    server.put(folder / "x", "text")
-    with server.failing(when=lambda request: len(server.requests) == 1 and time.sleep(0.5)):
+    s3.put(folder / "x", "text")
+    with s3.failing(when=lambda request: len(s3.requests) == 1 and time.sleep(0.5)):
         assert s3.S3Store().read(folder / "x") == b"text"
-    assert len(server.requests) > 1
+    assert len(s3.requests) > 1
 
 
-def test_arrow_writes_in_parts_to_a_failing_store(server, folder, small_parts, tmp_path):
+def test_arrow_writes_in_parts_to_a_failing_store(s3, folder, small_parts, tmp_path):
     table = pa.table({"ids": range(1000)})
-    with server.failing(0.3, seed=2), stores.writing(folder / "x") as sink:
+    with s3.failing(0.3, seed=2), stores.writing(folder / "x") as sink:
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
         sink.close()
-    assert pa.ipc.open_file(server.contents(folder)["x"]).read_all() == table
-    assert server.faults and sum("partNumber" in one.query for one in server.requests) > 8
+    assert pa.ipc.open_file(s3.contents(folder)["x"]).read_all() == table
+    assert s3.faults and sum("partNumber" in one.query for one in s3.requests) > 8
     stores.download(folder / "x", tmp_path / "new/x")
     stores.upload(tmp_path / "new/x", folder / "y")
-    assert server.contents(folder)["y"] == server.contents(folder)["x"]
+    assert s3.contents(folder)["y"] == s3.contents(folder)["x"]
 
 
-def test_an_upload_whose_last_answer_is_lost_still_succeeds(server, folder, small_parts):
+def test_an_upload_whose_last_answer_is_lost_still_succeeds(s3, folder, small_parts):
     def is_first_completion(request):
-        return request.method == "POST" and "uploadId" in request.query and not server.faults
+        return request.method == "POST" and "uploadId" in request.query and not s3.faults
 
-    with server.failing(kinds=["lost"], when=is_first_completion):
+    with s3.failing(kinds=["lost"], when=is_first_completion):
         stores.write_bytes(folder / "x", noise(1500))
-    assert server.faults and server.contents(folder) == {"x": noise(1500)}
+    assert s3.faults and s3.contents(folder) == {"x": noise(1500)}
 
 
-def test_a_write_that_fails_leaves_nothing(server, folder, small_parts):
+def test_a_write_that_fails_leaves_nothing(s3, folder, small_parts):
     with pytest.raises(ZeroDivisionError), stores.writing(folder / "x") as file:
         file.write(noise(5000))
         raise ZeroDivisionError
-    with server.failing(kinds=["500"], when=lambda one: one.query.get("partNumber") == "2"), pytest.raises(StoreError):
+    with s3.failing(kinds=["500"], when=lambda one: one.query.get("partNumber") == "2"), pytest.raises(StoreError):
         stores.write_bytes(folder / "x", noise(5000))
-    assert server.contents(folder) == {} and server.unfinished_uploads(folder) == 0
+    assert s3.contents(folder) == {} and s3.unfinished_uploads(folder) == 0
 
 
-def test_many_files_are_listed_and_removed_in_a_few_requests(server, folder):
+def test_many_files_are_listed_and_removed_in_a_few_requests(s3, folder):
     for number in range(1100):
-        server.put(folder / f"{number % 3}/{number}", "x")
-    server.put(f"{folder}2/kept", "x")
+        s3.put(folder / f"{number % 3}/{number}", "x")
+    s3.put(f"{folder}2/kept", "x")
     stores.remove_tree(folder)
-    assert [one.method for one in server.requests] == ["LIST", "LIST", "POST", "POST"]
-    assert list(server.contents(folder.parent)) == ["some folder2/kept"]
+    assert [one.method for one in s3.requests] == ["LIST", "LIST", "POST", "POST"]
+    assert list(s3.contents(folder.parent)) == ["some folder2/kept"]
 
 
-def test_a_store_that_takes_no_batches_has_files_removed_one_by_one(server, folder):
-    server.put(folder / "x", "x"), server.put(folder / "y", "y")
-    with server.failing(kinds=["501"], when=lambda request: request.method == "POST"):
+def test_a_store_that_takes_no_batches_has_files_removed_one_by_one(s3, folder):
+    s3.put(folder / "x", "x"), s3.put(folder / "y", "y")
+    with s3.failing(kinds=["501"], when=lambda request: request.method == "POST"):
         stores.remove_tree(folder)
-    assert server.faults and server.contents(folder) == {}
+    assert s3.faults and s3.contents(folder) == {}
 
 
-def test_threads_and_forks_share_a_pickled_location_that_holds_no_credential(server, folder):
+def test_threads_and_forks_share_a_pickled_location_that_holds_no_credential(s3, folder):
     stores.write_bytes(folder / "parent", b"0")
     assert b"made" not in pickle.dumps(folder).lower()
     folder = pickle.loads(pickle.dumps(folder))
@@ -199,16 +193,16 @@ def test_threads_and_forks_share_a_pickled_location_that_holds_no_credential(ser
     assert stores.read_bytes(folder / "child") == b"1"
 
 
-def test_a_refusal_is_not_retried_and_says_what_to_do(server, folder, monkeypatch):
+def test_a_refusal_is_not_retried_and_says_what_to_do(s3, folder, monkeypatch):
     for use in (stores.read_bytes, stores.open_to_read, stores.names_in, lambda url: stores.write_bytes(url, b"")):
         with pytest.raises(StoreError, match="there is no bucket absent"):
             use(stores.locate("s3://absent/x", "input"))
-    with server.failing(kinds=["403"]), pytest.raises(StoreError, match="folder/x: access is denied"):
+    with s3.failing(kinds=["403"]), pytest.raises(StoreError, match="folder/x: access is denied"):
         stores.exists(folder / "x")
-    assert server.faults == {"403": 2}  # the object, and then the listing
-    with server.failing(kinds=["403"], when=lambda request: request.method == "HEAD"):
+    assert s3.faults == {"403": 2}  # the object, and then the listing
+    with s3.failing(kinds=["403"], when=lambda request: request.method == "HEAD"):
         assert not stores.exists(folder / "x")
-        server.put(folder / "x", "text")
+        s3.put(folder / "x", "text")
         with pytest.raises(StoreError, match="access is denied"):
             stores.exists(folder / "x")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
@@ -224,38 +218,38 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, url, module, ext
         stores.locate(url, "input")
 
 
-def test_out_in_a_store_must_be_an_empty_folder(server, folder):
-    server.put(folder / ".hidden", "x"), server.put(f"{folder}/", "")
+def test_out_in_a_store_must_be_an_empty_folder(s3, folder):
+    s3.put(folder / ".hidden", "x"), s3.put(f"{folder}/", "")
     outputs.require_empty(folder)
-    server.put(folder / "train/x", "x")
+    s3.put(folder / "train/x", "x")
     with pytest.raises(UserError, match="already holds other files, such as train"):
         outputs.require_empty(folder)
     with pytest.raises(UserError, match="is a file"):
         outputs.require_empty(folder / "train/x")
 
 
-def lease_from_elsewhere(server, folder, **changes):
+def lease_from_elsewhere(s3, folder, **changes):
     holder = {"token": "t", "machine": "other", "host": "other", "pid": 7, "renewed": time.time(), **changes}
-    server.put(folder / locks.LEASE, json.dumps(holder))
+    s3.put(folder / locks.LEASE, json.dumps(holder))
 
 
 @pytest.mark.parametrize("has_conditions", [True, False])
-def test_a_lease_keeps_a_second_job_out_until_it_ends(server, folder, has_conditions):
-    with server.failing(kinds=["501"], when=lambda one: not has_conditions and "If-None-Match" in one.headers):
+def test_a_lease_keeps_a_second_job_out_until_it_ends(s3, folder, has_conditions):
+    with s3.failing(kinds=["501"], when=lambda one: not has_conditions and "If-None-Match" in one.headers):
         with locks.exclusive(folder) as check:
             taken = rf"another job \(process {os.getpid()} on {socket.gethostname()}\) is writing to out=s3://"
             with pytest.raises(UserError, match=taken), locks.exclusive(folder):
                 pass
             check()
-        assert server.contents(folder) == {}
+        assert s3.contents(folder) == {}
 
 
-def test_of_two_jobs_that_find_no_lease_the_slower_is_refused(server, folder):
+def test_of_two_jobs_that_find_no_lease_the_slower_is_refused(s3, folder):
     def let_a_rival_in(request):
         if request.method == "PUT":
-            lease_from_elsewhere(server, folder)
+            lease_from_elsewhere(s3, folder)
 
-    with server.failing(when=let_a_rival_in), pytest.raises(UserError, match="7 on other"), locks.exclusive(folder):
+    with s3.failing(when=let_a_rival_in), pytest.raises(UserError, match="7 on other"), locks.exclusive(folder):
         pass
 
 
@@ -264,28 +258,28 @@ def _die_holding(folder):
         os._exit(0)
 
 
-def test_a_dead_jobs_lease_is_taken_at_once_on_its_machine(server, folder, caplog):
+def test_a_dead_jobs_lease_is_taken_at_once_on_its_machine(s3, folder, caplog):
     child = multiprocessing.get_context("fork").Process(target=_die_holding, args=(folder,))
     child.start()
     child.join(60)
-    assert json.loads(server.contents(folder)[locks.LEASE])["pid"] == child.pid
+    assert json.loads(s3.contents(folder)[locks.LEASE])["pid"] == child.pid
     with locks.exclusive(folder):
-        assert sum(one.method == "GET" for one in server.requests) < 8  # it did not watch the lease
+        assert sum(one.method == "GET" for one in s3.requests) < 8  # it did not watch the lease
 
 
-def test_a_lease_from_another_machine_is_taken_only_if_it_goes_unrenewed(server, folder, monkeypatch):
+def test_a_lease_from_another_machine_is_taken_only_if_it_goes_unrenewed(s3, folder, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
-    lease_from_elsewhere(server, folder)
-    renewing = server.failing(when=lambda request: lease_from_elsewhere(server, folder))
+    lease_from_elsewhere(s3, folder)
+    renewing = s3.failing(when=lambda request: lease_from_elsewhere(s3, folder))
     with renewing, pytest.raises(UserError, match="7 on other"), locks.exclusive(folder):
         pass
     with locks.exclusive(folder) as check:
-        first, deadline = server.contents(folder), time.monotonic() + 60
-        while server.contents(folder) == first:
+        first, deadline = s3.contents(folder), time.monotonic() + 60
+        while s3.contents(folder) == first:
             assert time.monotonic() < deadline, "the lease is not renewed"
             time.sleep(0.05)
-        lease_from_elsewhere(server, folder)
+        lease_from_elsewhere(s3, folder)
         with pytest.raises(UserError, match="7 on other"):
             check()
-    assert json.loads(server.contents(folder)[locks.LEASE])["pid"] == 7
+    assert json.loads(s3.contents(folder)[locks.LEASE])["pid"] == 7

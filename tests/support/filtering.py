@@ -2,11 +2,11 @@
 
 from functools import cache
 
+from benchmarks.corpora import documents_in_files
 from bertforge.preprocessing.corpus.sources import find_corpus
 from bertforge.preprocessing.filters.applying import apply_filters
 from bertforge.preprocessing.filters.chain import chosen_filters
 from bertforge.preprocessing.readers.documents import cut_documents, text_of
-from bertforge.preprocessing.readers.formats import cut_file, parse_section
 from bertforge.preprocessing.settings import CorpusSettings, PreprocessSettings
 from support.commands import shared_corpus
 
@@ -33,5 +33,4 @@ def reasons(texts, language="auto", **keys):
 @cache
 def real_texts(name):
     files = find_corpus(CorpusSettings([str(shared_corpus(name))], "unused")).files
-    sections = (parse_section(one, file.options) for file in files for one in cut_file(file.path, file.options))
-    return [text_of(document) for documents in sections for document in documents]
+    return [text_of(document) for document in documents_in_files(files)]

@@ -1,11 +1,11 @@
 """A set of published rules as a filter. They were made for English, and so other languages pass unless asked for."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bertforge.preprocessing.filters.base import Dropped
+from bertforge.preprocessing.filters.base import Dropped, in_batches
 from bertforge.preprocessing.filters.languages import Detected, code_of, detected, inherit, is_among
 from bertforge.preprocessing.filters.rules.c4 import c4
 from bertforge.preprocessing.filters.rules.fineweb import fineweb
@@ -19,17 +19,6 @@ RULES: dict[str, Callable[[list[Document], Any, Counter[str]], list[Document | D
 }
 ALL = "all"
 _BATCH_CHARACTERS = 1 << 18  # whose arrays stay in the processor's cache
-
-
-def _batches(documents: Sequence[Document], chosen: list[int]) -> Iterator[list[int]]:
-    batch, size = [], 0
-    for index in chosen:
-        batch.append(index)
-        if (size := size + sum(map(len, documents[index]))) >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def _in_place_of(old: Document, new: Document | Dropped) -> Document | Dropped:
@@ -65,7 +54,7 @@ class RuleFilter:
         chosen = [index for index, document in enumerate(documents) if self._judges(document, stated)]
         notes["documents in other languages were not judged (rule_languages)"] += len(documents) - len(chosen)
         verdicts: list[Document | Dropped] = list(documents)
-        for batch in _batches(documents, chosen):
+        for batch in in_batches(chosen, lambda index: sum(map(len, documents[index])), _BATCH_CHARACTERS):
             judged = RULES[self.name]([documents[index] for index in batch], self.keys, notes)
             for index, verdict in zip(batch, judged, strict=True):
                 verdicts[index] = _in_place_of(documents[index], verdict)

@@ -2,7 +2,8 @@
 
 import re
 
-_PACKED = r"(\.(gz|bz2|xz|zst))?"
+from bertforge.files.finding import PACKED
+
 NOT_TEXT = re.compile(
     r"(?i)\.(png|jpe?g|gif|tiff?|bmp|ico|webp|svg|eps|ps|pdf|docx?|xlsx?|pptx?|od[tsp]|epub|mp[34g]|mov|avi|wmv|wav"
     r"|ogg|webm|woff2?|ttf|otf|eot)$"
@@ -10,8 +11,8 @@ NOT_TEXT = re.compile(
 STYLE_OR_SCRIPT = re.compile(r"(?i)\.(css|m?js)(\.map|\.download)?$")
 # By format: what else lies beside its files. Pages have all kinds of names, so it is these that are listed.
 _BESIDE = {
-    "html": re.compile(rf"(?i)\.(css|m?js|map|json|xml|txt|md|rst|py|inv|csv|download){_PACKED}$"),
-    "jats": re.compile(rf"(?i)\.(txt|csv|tsv|html?|rtf|md|json|r|py|fasta|fa){_PACKED}$"),
+    "html": re.compile(rf"(?i)\.(css|m?js|map|json|xml|txt|md|rst|py|inv|csv|download){PACKED}$"),
+    "jats": re.compile(rf"(?i)\.(txt|csv|tsv|html?|rtf|md|json|r|py|fasta|fa){PACKED}$"),
 }
 
 

@@ -1,24 +1,15 @@
 """Parsing an archive's section: each member in its own format, with all their counts summed."""
 
 import io
-from collections import Counter
 from collections.abc import Callable, Iterator
 
 from bertforge.files.archives import OpenFile
-from bertforge.files.tables.delimited import ABOVE_HEADER
 from bertforge.files.tables.records import visible_length
 from bertforge.preprocessing.readers.documents import Document
-from bertforge.preprocessing.readers.fields import unclear_field
-from bertforge.preprocessing.readers.sections import BROKEN_RECORDS, FAULTS_KEPT, Packed, ReadOptions, Section
+from bertforge.preprocessing.readers.fields import check_guessed_field
+from bertforge.preprocessing.readers.sections import FAULTS_KEPT, Packed, ReadOptions, Section
 
 _LENIENCE = 10  # for a section of a large member, which may be unlike the others
-
-
-def _check_guessed_field(inner: Section, lenience: int) -> None:
-    """As a file's is checked once it has been read."""
-    others = Counter({name: size for name, size in inner.unread.items() if name not in (BROKEN_RECORDS, ABOVE_HEADER)})
-    if others and others.total() > lenience * (read := sum(map(visible_length, inner.texts))):
-        raise unclear_field(inner.layout.path, others + Counter({str(inner.layout.text_field): read}))
 
 
 def _add_counts(section: Section, inner: Section) -> None:
@@ -51,7 +42,8 @@ def parse_members(
         for inner in inners:
             documents += parse(inner, options)
             if inner.layout.text_field and options.text_field == "auto":
-                _check_guessed_field(inner, lenience)
+                read = sum(map(visible_length, inner.texts))
+                check_guessed_field(inner.layout.path, inner.layout.text_field, read, inner.unread, lenience)
             _add_counts(section, inner)
             if inner.is_first and inner.layout.format not in ("unreadable", "none"):
                 section.members[str(inner.layout)] += 1

@@ -24,7 +24,6 @@ from bertforge.preprocessing.settings import CorpusSettings, SourceSettings
 from bertforge.preprocessing.tokenizer.loading import load_tokenizer
 from support.corpora import prose, read
 from support.crawls import HTML, response, warc_record, web_page
-from support.s3_server import s3_server
 
 TREE = [
     "a.txt", "a-b.txt", "a/b.txt", "a/c/d.jsonl", "a/.e.txt", "a/.git/f.txt", "ab/b.txt", "B.txt", "README.md",
@@ -49,17 +48,11 @@ PARTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def server():
-    with s3_server() as started:
-        yield started
-
-
 @pytest.fixture
-def bucket(server):
-    server.requests.clear()
-    server.faults.clear()
-    return server.bucket()
+def bucket(s3):
+    s3.requests.clear()
+    s3.faults.clear()
+    return s3.bucket()
 
 
 def names_found(root, given):
@@ -70,12 +63,12 @@ def names_found(root, given):
     return [[str(file).removeprefix(str(root)) for file in files] for files in found]
 
 
-def test_names_and_globs_find_in_a_store_what_they_find_on_a_disk(server, bucket, tmp_path):
+def test_names_and_globs_find_in_a_store_what_they_find_on_a_disk(s3, bucket, tmp_path):
     for name in TREE:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("Text.")
-    server.upload(tmp_path, bucket)
-    server.put(f"{bucket}/a/", "")  # as a console marks a folder
+    s3.upload(tmp_path, bucket)
+    s3.put(f"{bucket}/a/", "")  # as a console marks a folder
     draws = random.Random(0)
     cases = [[""], ["a/"], ["ab", "a", "a/b.txt"], ["README.md"], ["x[1].txt"], ["y [2]"], ["**/*.txt"], ["absent"]]
     cases += [["/".join(draws.choices(PARTS, k=draws.randint(1, 3)))] for _ in range(40)]
@@ -85,9 +78,9 @@ def test_names_and_globs_find_in_a_store_what_they_find_on_a_disk(server, bucket
         assert names_found(bucket, given) == wanted, given
 
 
-def test_out_is_no_part_of_the_input_and_a_file_is_in_one_source(server, bucket):
+def test_out_is_no_part_of_the_input_and_a_file_is_in_one_source(s3, bucket):
     for name in ("c/a.txt", "c/out/dropped.txt", "c/out2/b.txt"):
-        server.put(f"{bucket}/{name}", "Text.")
+        s3.put(f"{bucket}/{name}", "Text.")
     for given in ("c", "c/**/*.txt"):
         corpus = find_corpus(CorpusSettings([f"{bucket}/{given}"], f"{bucket}/c/out/"))
         assert [file.path.key for file in corpus.files] == ["c/a.txt", "c/out2/b.txt"]
@@ -96,33 +89,33 @@ def test_out_is_no_part_of_the_input_and_a_file_is_in_one_source(server, bucket)
         find_corpus(CorpusSettings([], "out", sources))
 
 
-def test_many_files_take_a_few_requests_and_get_the_sizes_that_they_have_on_a_disk(server, bucket, tmp_path):
+def test_many_files_take_a_few_requests_and_get_the_sizes_that_they_have_on_a_disk(s3, bucket, tmp_path):
     for number in range(600):
         (tmp_path / f"{number}.txt").write_text("Text. " * (number % 7))
         (tmp_path / f"{number}.txt.gz").write_bytes(gzip.compress(b"Text. " * number))
-    remote = find_corpus(CorpusSettings([server.upload(tmp_path, f"{bucket}/c")], "out"))
-    assert sorted(one.method for one in server.requests) == ["GET"] * 16 + ["HEAD", "LIST", "LIST"]
+    remote = find_corpus(CorpusSettings([s3.upload(tmp_path, f"{bucket}/c")], "out"))
+    assert sorted(one.method for one in s3.requests) == ["GET"] * 16 + ["HEAD", "LIST", "LIST"]
     local = find_corpus(CorpusSettings([str(tmp_path)], "out"))
     described = [[(one.path.name, one.size, one.text_size) for one in corpus.files] for corpus in (remote, local)]
     assert described[0] == described[1]
 
 
-def test_large_archives_are_measured_up_to_a_number(server, bucket, tmp_path, monkeypatch):
+def test_large_archives_are_measured_up_to_a_number(s3, bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(text_sizes, "_WORTH_MEASURING", 1)
     for number in range(6):
         (tmp_path / f"{number}.gz").write_bytes(gzip.compress(b"x" * 1000 * (number + 1)))
-    settings = CorpusSettings([server.upload(tmp_path, bucket)], "out")
+    settings = CorpusSettings([s3.upload(tmp_path, bucket)], "out")
     assert [file.text_size for file in find_corpus(settings).files] == pytest.approx(range(1000, 7000, 1000), abs=1)
     monkeypatch.setattr(text_sizes, "MOST_OPENED_LARGE", 3)
-    server.requests.clear()
+    s3.requests.clear()
     assert find_corpus(settings).text_size() == pytest.approx(21_000, rel=0.2)
-    assert sum(one.method == "GET" for one in server.requests) == 3
+    assert sum(one.method == "GET" for one in s3.requests) == 3
 
 
-def test_a_file_that_is_replaced_after_the_listing_has_another_version_and_is_not_read(server, bucket):
-    settings = CorpusSettings([server.put(f"{bucket}/a.txt", "The first text.")], "out")
+def test_a_file_that_is_replaced_after_the_listing_has_another_version_and_is_not_read(s3, bucket):
+    settings = CorpusSettings([s3.put(f"{bucket}/a.txt", "The first text.")], "out")
     (first,) = find_corpus(settings).files
-    server.put(f"{bucket}/a.txt", "The later text.")
+    s3.put(f"{bucket}/a.txt", "The later text.")
     assert find_corpus(settings).files[0].version != first.version
     with pytest.raises(StoreError, match="was replaced"):
         read(first.path, skip_bad=True)
@@ -180,21 +173,19 @@ SAVED = {
 
 
 @pytest.mark.parametrize("ending", SAVED)
-def test_a_format_is_read_from_a_failing_store_and_an_outage_is_never_skipped(
-    server, bucket, save, ending, monkeypatch
-):
+def test_a_format_is_read_from_a_failing_store_and_an_outage_is_never_skipped(s3, bucket, save, ending, monkeypatch):
     draws = random.Random(0)
     path = save(
         SAVED[ending]([f"{prose(draws)} Code {draws.randbytes(200).hex()}." for _ in range(700)]), f"a.{ending}"
     )
     monkeypatch.setattr(ranges, "FIRST_BLOCK", 1 << 16)
-    (url,), _ = find_files("input", [server.upload(path, f"{bucket}/{path.name}")])
-    server.requests.clear()
-    with server.failing(kinds=["cut"], when=lambda request: len(server.requests) == 2):
+    (url,), _ = find_files("input", [s3.upload(path, f"{bucket}/{path.name}")])
+    s3.requests.clear()
+    with s3.failing(kinds=["cut"], when=lambda request: len(s3.requests) == 2):
         assert read(url) == read(path) != []
-    assert server.faults and all(one.range for one in server.requests)
-    last = server.requests[-1].range
-    with server.failing(kinds=["403"], when=lambda request: request.range == last), pytest.raises(StoreError):
+    assert s3.faults and all(one.range for one in s3.requests)
+    last = s3.requests[-1].range
+    with s3.failing(kinds=["403"], when=lambda request: request.range == last), pytest.raises(StoreError):
         read(url, skip_bad=True)
 
 
@@ -202,22 +193,22 @@ def test_a_format_is_read_from_a_failing_store_and_an_outage_is_never_skipped(
     ("ending", "keys"),
     [("zip", {"text_field": "text"}), ("tar.gz", {"text_field": "text"}), ("html", {"encoding": "cp1252"})],
 )
-def test_keys_for_reading_apply_to_pages_and_inside_archives(server, bucket, ending, keys):
-    url = server.put(f"{bucket}/a.{ending}", SAVED[ending]([prose(random.Random(0), 9)]))
+def test_keys_for_reading_apply_to_pages_and_inside_archives(s3, bucket, ending, keys):
+    url = s3.put(f"{bucket}/a.{ending}", SAVED[ending]([prose(random.Random(0), 9)]))
     check_reading_keys(corpus := find_corpus(CorpusSettings([url], "out", **keys)))
     assert (corpus.text_size() > corpus.size) == (ending != "html")
 
 
-def test_a_tokenizer_is_read_from_a_store_without_the_weights_beside_it(server, bucket, vocab, tmp_path):
+def test_a_tokenizer_is_read_from_a_store_without_the_weights_beside_it(s3, bucket, vocab, tmp_path):
     (shutil.copytree(vocab, tmp_path / "run/model") / "model.safetensors").write_text("Weights.")
-    server.upload(tmp_path, bucket)
+    s3.upload(tmp_path, bucket)
     wanted = load_tokenizer(checked_source(str(vocab), "tokenizer")).fingerprint
     for name in ("run", "run/model/", "run/model/vocab.txt"):
         assert load_tokenizer(checked_source(f"{bucket}/{name}", "tokenizer")).fingerprint == wanted
-    assert not any("safetensors" in one.url for one in server.requests)
+    assert not any("safetensors" in one.url for one in s3.requests)
     for name, cause in (("absent", "no such folder"), ("run/model/model.safetensors", "is a file")):
         with pytest.raises(UserError, match=f"extend={bucket}/{name}:? {cause}"):
             load_tokenizer(checked_source(f"{bucket}/{name}", "extend"))
     # To take it for missing could change the casing.
-    with server.failing(kinds=["500"], when=lambda one: "tokenizer_config" in one.url), pytest.raises(StoreError):
+    with s3.failing(kinds=["500"], when=lambda one: "tokenizer_config" in one.url), pytest.raises(StoreError):
         load_tokenizer(checked_source(f"{bucket}/run", "tokenizer"))

@@ -15,15 +15,8 @@ from bertforge.preprocessing.commands import vocab as vocab_command
 from bertforge.preprocessing.pipeline import output, steps
 from bertforge.preprocessing.settings import PreprocessSettings, VocabSettings
 from support.commands import BERTFORGE, bertforge, contents, environment, read_metrics
-from support.s3_server import s3_server
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

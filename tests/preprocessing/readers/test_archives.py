@@ -24,7 +24,6 @@ from bertforge.preprocessing.readers.sections import BINARY_FILES, BROKEN_FILES,
 from bertforge.preprocessing.settings import CorpusSettings
 from support.corpora import prose, read
 from support.crawls import HTML, record_id, response, warc_record, web_page
-from support.s3_server import s3_server
 
 RNG = random.Random(0)
 TEXTS = [prose(RNG) for _ in range(400)]
@@ -258,12 +257,6 @@ def test_an_id_is_short_and_valid(save):
     records = [{"id": id, "text": ONE} for id in ("a" * 999 + "1", "a" * 999 + "2", "half \ud83d", {"a": 1})]
     ids = list(map(id_of, read(save(json_lines(*records)))))
     assert len(set(ids)) == 4 and all(0 < len(id.encode()) <= LONGEST_ID for id in ids)
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as server:
-        yield server
 
 
 def in_store(s3, content):
