@@ -220,7 +220,7 @@ class CorpusReport:
         if (share := sum(n for line, n in self._lines.items() if TAG.search(line)) / max(self._lines.total(), 1)) > 0.2:
             warnings.append(
                 f"about {share:.0%} of the lines have HTML tags, which are trained on. Give the pages as .html or "
-                "WARC files, whose main text is extracted, or remove the tags with a filter of your own"
+                "WARC files, whose main text is extracted, or remove the tags first"
             )
         if (share := figures["one_sentence_documents"] / figures["documents"]) > 0.5 and settings.pairs != "none":
             warnings.append(
@@ -233,7 +233,7 @@ class CorpusReport:
         if (share := repeated / max(sum(len(line) * count for line, count in self._lines.items()), 1)) > 0.1:
             warnings.append(
                 f"about {share:.0%} of the lines recur in many documents. If they are boilerplate, filters=[c4] "
-                "removes menus and notices, and a filter of your own can remove any line"
+                "removes menus and notices. Remove any other lines first"
             )
         if not figures["validation_documents"] and settings.validation_share and settings.validation_tokens:
             warnings.append("no documents could be held out, so validation is empty; raise validation_share")
