@@ -159,7 +159,7 @@ def test_the_guide_to_crawls_runs(corpus, vocab, tmp_path):
     with s3_server() as s3:
         crawls, work = s3.bucket(), s3.bucket()
         s3.upload(write_warc(tmp_path / "crawl.warc.gz", texts), f"{crawls}/2026-12/0.warc.gz")
-        toys = {"s3://crawls": crawls, "s3://work": work, "answerdotai/ModernBERT-base": str(vocab)}
+        toys = {"s3://crawls": crawls, "s3://team": work, "answerdotai/ModernBERT-base": str(vocab)}
         toys |= {"seq_len: 1024": "seq_len: 32\nworkers: 1", "/scratch/": "scratch/", "pip install": "echo"}
         toys["model=modernbert_base tokens=1e10"] = "model=tiny steps=2 batch_size=4 peak_tflops=1"
         for real, toy in toys.items():
