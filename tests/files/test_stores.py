@@ -15,7 +15,8 @@ import pytest
 
 from bertforge.files import locks, outputs, stores
 from bertforge.files.errors import StoreError, UserError
-from bertforge.files.remote import clients, lease, ranges, s3
+from bertforge.files.remote import clients, lease, ranges
+from bertforge.files.remote import s3 as s3_store
 from bertforge.files.remote.store import TRIES, Store
 from support.s3_server import FAULTS
 
@@ -37,7 +38,7 @@ def small_blocks(monkeypatch):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(s3, "PART_BYTES", 1000)
+    monkeypatch.setattr(s3_store, "PART_BYTES", 1000)
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1000)
 
 
@@ -127,10 +128,10 @@ def test_a_lasting_fault_names_the_url_even_if_a_parser_swallows_it(s3, folder):
 
 
 def test_a_store_that_does_not_answer_in_time_is_asked_again(s3, folder, monkeypatch):
-    monkeypatch.setitem(s3.conf, "s3", {"config_kwargs": {"read_timeout": 0.2}})
+    monkeypatch.setitem(s3_store.conf, "s3", {"config_kwargs": {"read_timeout": 0.2}})
     s3.put(folder / "x", "text")
     with s3.failing(when=lambda request: len(s3.requests) == 1 and time.sleep(0.5)):
-        assert s3.S3Store().read(folder / "x") == b"text"
+        assert s3_store.S3Store().read(folder / "x") == b"text"
     assert len(s3.requests) > 1
 
 
