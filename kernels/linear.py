@@ -1,15 +1,19 @@
 """Linear layers whose weight gradient is added to its fp32 sum by the matrix product that computes it.
 
 Autograd would round each micro-batch's gradient to 16 bits, store it, and add it in further passes over memory.
+A weight that has an `Fp8Product` attached is multiplied in FP8.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from bertforge.kernels.fp8.product import fp8_linear, product_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,15 @@ def weight_gradient(total: GradientSum | None, d_out: Tensor, x: Tensor) -> Tens
     return None
 
 
+def _deliver(total: GradientSum | None, gradient: Tensor) -> Tensor | None:
+    """For FP8's products, which cannot add to their output."""
+    if total is None:
+        return gradient
+    total.values.add_(gradient)
+    total.on_added()
+    return None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,12 +73,12 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on [rows, width]."""
+    if product := product_of(weight):
+        return fp8_linear(x, weight, bias, product, partial(_deliver, sum_of(weight)))
     return _Linear.apply(x, weight, bias) if sum_of(weight) else F.linear(x, weight, bias)
 
 
-class ResidualLinear(torch.autograd.Function):
-    """(linear(x), x). The bias gets no gradient here: the kernel that follows sums it on the way."""
-
+class _ResidualLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         ctx.total = sum_of(weight)
@@ -79,3 +92,11 @@ class ResidualLinear(torch.autograd.Function):
         # In place, which saves three passes over the rows: by now nothing else needs d_residual.
         d_x = d_out @ weight if d_residual is None else d_residual.addmm_(d_out, weight)
         return d_x, weight_gradient(ctx.total, d_out, x), None
+
+
+def residual_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """(linear(x), x). The bias gets no gradient here: the kernel that follows sums it on the way."""
+    bias = None if bias is None else bias.detach()
+    if product_of(weight):  # then the LayerNorm that made x adds its two gradients
+        return linear(x, weight, bias), x
+    return _ResidualLinear.apply(x, weight, bias)

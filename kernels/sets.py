@@ -12,6 +12,8 @@ from torch import Tensor
 from bertforge.kernels.add_norm.torch_op import add_norm, reference_add_norm
 from bertforge.kernels.attention.torch_op import attend, reference_attend, reference_rotary_attend, rotary_attend
 from bertforge.kernels.cross_entropy.torch_op import cross_entropy, reference_cross_entropy
+from bertforge.kernels.fp8.product import Casts
+from bertforge.kernels.fp8.torch_op import cast, transpose
 from bertforge.kernels.geglu.torch_op import gated_expand, reference_gated_expand
 from bertforge.kernels.gelu.torch_op import expand, reference_expand
 from bertforge.kernels.lamb.torch_op import LambStep, lamb, reference_lamb
@@ -47,6 +49,8 @@ class Kernels:
     add_norm: Callable[[Tensor, Tensor | None, float, Tensor, float], tuple[Tensor, Tensor]]
     # (x, weight) -> GELU(first half) * second half, of linear(x)
     gated_expand: Callable[[Tensor, Tensor], Tensor]
+    # For the operands of FP8 products that no other kernel has cast
+    fp8: Casts = Casts(cast, transpose)
 
 
 # For CPUs, and for GPUs on which Triton does not run. Triton's set is in triton_set.py, so that it is imported late.

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from bertforge.kernels.fp8.scales import Matrix
 from bertforge.model.batch import Batch
 from bertforge.model.config import ModelConfig
 
@@ -38,6 +39,10 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def last_layer_inputs(self, batch: Batch) -> tuple[Any, ...]:
         """Runs all that comes before that layer."""
+
+    @abstractmethod
+    def matrices(self) -> Iterator[Matrix]:
+        """The layers' matrices, which `precision=fp8` multiplies in FP8."""
 
     def finish(self, output: Any) -> Tensor:
         """From the last layer's output to the encoder's."""

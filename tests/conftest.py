@@ -153,6 +153,7 @@ def device(monkeypatch):
     from support import interpreter
 
     interpreter.mend_bf16(monkeypatch)
+    interpreter.mend_fp8(monkeypatch)
     interpreter.check_memory_use(monkeypatch)
     return torch.device("cpu")
 

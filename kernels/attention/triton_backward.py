@@ -9,6 +9,8 @@ none either.
 
 from __future__ import annotations
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -23,6 +25,7 @@ from bertforge.kernels.attention.triton_parts import (
     tile_at,
 )
 from bertforge.kernels.dropout.triton_op import keep_scores, load_keep
+from bertforge.kernels.fp8.triton_op import record, store_rows
 from bertforge.kernels.rotary.triton_op import turn_back
 
 
@@ -36,9 +39,20 @@ def _store_column_sums(
     tl.store(Sums + columns, tl.sum(tl.where(inside, tile, 0.0), 0), columns < DIM)
 
 
+@triton.jit
+def _store_gradient(
+    DQKV: tl.tensor, Fp8: Any, start: tl.tensor, at: tl.tensor, tile: tl.tensor, inside: tl.tensor, TYPE: tl.constexpr
+) -> None:
+    """Into the one of DQKV and Fp8 that is not None."""
+    if Fp8 is None:
+        tl.store(DQKV + start + at, tile, inside)
+    else:
+        record(Fp8, store_rows(Fp8, start + at, tile.to(TYPE), inside))
+
+
 @triton.jit(do_not_specialize=VARYING)
 def attention_backward_queries(
-    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor,
+    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: Any, LogSums: tl.tensor, Deltas: tl.tensor,
     BiasSums: tl.tensor, Rotation: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
@@ -86,14 +100,14 @@ def attention_backward_queries(
     d_q *= SCALE * keep_scale
     if Rotation is not None:
         d_q = turn_back(d_q, Rotation + first.to(tl.int64) * DIM, queries, length)
-    tl.store(DQKV + qkv_start + at, d_q, inside)
+    _store_gradient(DQKV, Fp8, qkv_start, at, d_q, inside, q.dtype)
     if BiasSums is not None:
         _store_column_sums(BiasSums, d_q, inside, HIDDEN, DIM)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_backward_keys(
-    QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor, Deltas: tl.tensor,
+    QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: Any, LogSums: tl.tensor, Deltas: tl.tensor,
     BiasSums: tl.tensor, Rotation: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
@@ -148,16 +162,16 @@ def attention_backward_keys(
     d_k *= SCALE * keep_scale
     if Rotation is not None:
         d_k = turn_back(d_k, Rotation + first.to(tl.int64) * DIM, keys, length)
-    tl.store(DQKV + qkv_start + HIDDEN + at, d_k, inside)
+    _store_gradient(DQKV, Fp8, qkv_start + HIDDEN, at, d_k, inside, k.dtype)
     d_v *= keep_scale
-    tl.store(DQKV + qkv_start + 2 * HIDDEN + at, d_v, inside)
+    _store_gradient(DQKV, Fp8, qkv_start + 2 * HIDDEN, at, d_v, inside, k.dtype)
     if BiasSums is not None:  # not for dK: softmax ignores the keys' bias, so its gradient is zero
         _store_column_sums(BiasSums + 2 * HIDDEN, d_v, inside, HIDDEN, DIM)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_backward_whole(
-    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, LogSums: tl.tensor,
+    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: Any, LogSums: tl.tensor,
     BiasSums: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
@@ -199,11 +213,11 @@ def attention_backward_whole(
         d_scores = (kept * dot(v, tl.trans(d_out)) - weights * delta[None, :]).to(q.dtype)
         d_k = dot(d_scores, q, d_k)
         d_q = dot(tl.trans(k), d_scores) * (SCALE * keep_scale)  # [WIDTH, QUERIES], which has a tensor core's 64 rows
-        tl.store(DQKV + qkv_start + query_at, tl.trans(d_q), query_inside)
+        _store_gradient(DQKV, Fp8, qkv_start, query_at, tl.trans(d_q), query_inside, k.dtype)
         d_q_sums += d_q
-    tl.store(DQKV + qkv_start + HIDDEN + at, d_k * (SCALE * keep_scale), inside)
+    _store_gradient(DQKV, Fp8, qkv_start + HIDDEN, at, d_k * (SCALE * keep_scale), inside, k.dtype)
     d_v *= keep_scale
-    tl.store(DQKV + qkv_start + 2 * HIDDEN + at, d_v, inside)
+    _store_gradient(DQKV, Fp8, qkv_start + 2 * HIDDEN, at, d_v, inside, k.dtype)
     if BiasSums is not None:
         _store_column_sums(BiasSums, tl.trans(d_q_sums), True, HIDDEN, DIM)
         _store_column_sums(BiasSums + 2 * HIDDEN, d_v, inside, HIDDEN, DIM)

@@ -6,6 +6,8 @@ In the plain loop it would cause a spill on the A100.
 
 from __future__ import annotations
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -20,11 +22,13 @@ from bertforge.kernels.attention.triton_parts import (
     tile_at,
 )
 from bertforge.kernels.dropout.triton_op import keep_scores, store_keep
+from bertforge.kernels.fp8.triton_op import record, store_rows
 
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_forward(
-    QKV: tl.tensor, Out: tl.tensor, LogSums: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
+    QKV: tl.tensor, Out: tl.tensor, Fp8: Any, LogSums: tl.tensor,
+    Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
@@ -66,5 +70,9 @@ def attention_forward(
         out = dot(weights, v, out * shrink[:, None])
 
     at, inside = tile_at(queries, length, HIDDEN, DIM, WIDTH)
-    tl.store(Out + first.to(tl.int64) * HIDDEN + head * DIM + at, out * (keep_scale / total)[:, None], inside)
+    out_start = first.to(tl.int64) * HIDDEN + head * DIM
+    out = (out * (keep_scale / total)[:, None]).to(q.dtype)
+    tl.store(Out + out_start + at, out, inside)
     tl.store(LogSums + head.to(tl.int64) * tokens + first + queries, peak + tl.log2(total), queries < length)
+    if Fp8 is not None:
+        record(Fp8, store_rows(Fp8, out_start + at, out, inside))

@@ -30,7 +30,9 @@ class DropoutRng:
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    if not rate or x.device.type != "cpu":
+    if not rate:
+        return x
+    if x.device.type != "cpu":
         return F.dropout(x, rate)
     # PyTorch's own dropout on a CPU draws a random number per element, and then costs more than the matrix products.
     rng = DropoutRng(0, round(rate * _LEVELS))

@@ -9,7 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bertforge.kernels.linear import ResidualLinear
+from bertforge.kernels.fp8.handover import GradientSlot, copy_for_reader, stand_in, take_slot, with_copy
+from bertforge.kernels.fp8.operands import Fp8Copy
+from bertforge.kernels.fp8.triton_op import launch_on_tiles, locate_tile, store_tile, target, tiles_down
+from bertforge.kernels.linear import residual_linear
 
 ROWS = 4  # of a program, unless tuning finds better
 _COLUMNS = 512
@@ -65,34 +68,72 @@ def _backward(
     tl.store(PartialSums + tl.program_id(0) * WIDTH + columns, tl.sum(d_bias, 0)[None, :], columns < WIDTH)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _forward_fp8(
+    X: tl.tensor, Bias: tl.tensor, Fp8: Any, tokens: tl.tensor, padded: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, columns, inside = locate_tile(tokens, WIDTH, ROWS, COLUMNS)
+    bias = 0.0 if Bias is None else tl.load(Bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    x = tl.load(X + rows * WIDTH + columns, inside, 0.0)
+    gelu, _ = gelu_and_slope(x.to(tl.float32) + bias)
+    store_tile(Fp8, gelu.to(x.dtype), rows, columns, inside, padded, WIDTH)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward_fp8(
+    DOut: tl.tensor, X: tl.tensor, Bias: tl.tensor, Fp8: Any, PartialSums: tl.tensor,
+    tokens: tl.tensor, padded: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, columns, inside = locate_tile(tokens, WIDTH, ROWS, COLUMNS)
+    bias = 0.0 if Bias is None else tl.load(Bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    x = tl.load(X + rows * WIDTH + columns, inside, 0.0)
+    _, slope = gelu_and_slope(x.to(tl.float32) + bias)
+    d_x = tl.load(DOut + rows * WIDTH + columns, inside, 0.0).to(tl.float32) * slope
+    store_tile(Fp8, d_x.to(x.dtype), rows, columns, inside, padded, WIDTH)
+    own_row = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)
+    tl.store(PartialSums + own_row * WIDTH + columns, tl.sum(d_x, 0)[None, :], columns < WIDTH)
+
+
 class _BiasGelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, rows: int, copy: Fp8Copy | None, slot: GradientSlot | None
+    ) -> Tensor:
         tokens, width = x.shape
         rows *= 16 if triton.knobs.runtime.interpret else 1  # the interpreter's cost is per program
         ctx.grid = -(-tokens // rows), -(-width // _COLUMNS)
         ctx.shared = {"tokens": tokens, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS}
+        ctx.slot = slot
+        ctx.save_for_backward(x, bias)
+        if copy:
+            launch_on_tiles(_forward_fp8, tokens, width, x, bias, target(copy))
+            return stand_in(x)
         out = torch.empty_like(x)
         if tokens:
             _forward[ctx.grid](x, bias, out, **ctx.shared)
-        ctx.save_for_backward(x, bias)
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, bias = ctx.saved_tensors
-        programs = min(ctx.grid[0], _BACKWARD_PROGRAMS)
-        d_x, partial_sums = torch.empty_like(x), x.new_empty(programs, x.shape[1], dtype=torch.float32)
-        if programs:
-            _backward[programs, ctx.grid[1]](d_out.contiguous(), x, bias, d_x, partial_sums, **ctx.shared)
-        return d_x, None if bias is None else partial_sums.sum(0).to(bias.dtype), None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, bias), d_out = ctx.saved_tensors, d_out.contiguous()
+        programs = tiles_down(len(x)) if ctx.slot else min(ctx.grid[0], _BACKWARD_PROGRAMS)
+        partial_sums = x.new_empty(programs, x.shape[1], dtype=torch.float32)
+        if ctx.slot:
+            d_x, copy = stand_in(x), ctx.slot.to_fill(x.shape, both_ways=True)
+            launch_on_tiles(_backward_fp8, *x.shape, d_out, x, bias, target(copy), partial_sums)
+        else:
+            d_x = torch.empty_like(x)
+            if programs:
+                _backward[programs, ctx.grid[1]](d_out, x, bias, d_x, partial_sums, **ctx.shared)
+        return d_x, None if bias is None else partial_sums.sum(0).to(bias.dtype), None, None, None
 
 
-def bias_gelu(x: Tensor, bias: Tensor | None, rows: int = ROWS) -> Tensor:
-    """GELU(x + bias): [tokens, width] -> [tokens, width]."""
-    return _BiasGelu.apply(x.contiguous(), bias, rows)
+def bias_gelu(x: Tensor, bias: Tensor | None, rows: int = ROWS, copy: Fp8Copy | None = None) -> Tensor:
+    """GELU(x + bias): [tokens, width] -> [tokens, width]. If given a `copy`, it writes only that."""
+    return with_copy(_BiasGelu.apply(x.contiguous(), bias, rows, copy, take_slot(x)), copy)
 
 
 def expand(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int = ROWS) -> tuple[Tensor, Tensor]:
-    projected, residual = ResidualLinear.apply(x, weight, None)
-    return bias_gelu(projected, bias, rows), residual
+    projected, residual = residual_linear(x, weight, None)
+    return bias_gelu(projected, bias, rows, copy_for_reader(weight, projected.shape, both_ways=True)), residual

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bertforge.files.stored_settings import not_implemented
 from bertforge.kernels.dropout.torch_op import dropout
+from bertforge.kernels.fp8.scales import Matrix
 from bertforge.kernels.linear import linear
 from bertforge.kernels.sequences import Sequences
 from bertforge.kernels.sets import Kernels
@@ -108,6 +109,17 @@ class BertEncoder(Encoder):
         for layer in list(self.layers)[:-1]:
             x = self.run(layer, x, batch.sequences)
         return x, batch.sequences
+
+    def matrices(self) -> Iterator[Matrix]:
+        layer: Any
+        last_norm = None
+        for layer in self.layers:
+            yield Matrix(layer.attention.weight, fed_by=last_norm)
+            # In the last layer, the kept tokens are picked out in between.
+            yield Matrix(layer.attention_out.weight, None if layer is self.layers[-1] else layer.attention.weight)
+            yield Matrix(layer.mlp_up.weight, fed_by=layer.attention_norm.weight)
+            yield Matrix(layer.mlp_down.weight, fed_by=layer.mlp_up.weight)
+            last_norm = layer.mlp_norm.weight
 
 
 class Bert(Family):

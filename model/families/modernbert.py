@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from bertforge.files.errors import UserError
 from bertforge.files.stored_settings import not_implemented, wrong_value
 from bertforge.kernels.dropout.torch_op import dropout
+from bertforge.kernels.fp8.scales import Matrix
 from bertforge.kernels.linear import linear
 from bertforge.kernels.rotary.torch_op import rotation_table
 from bertforge.kernels.selection.self_check import PRE_NORM_OPERATIONS, Workload
@@ -154,6 +155,15 @@ class ModernBertEncoder(Encoder):
         for layer, rotation in zip(self.layers, rotations, strict=False):
             residual, branch = self.run(layer, residual, branch, rotation, batch.sequences)
         return residual, branch, last, batch.sequences
+
+    def matrices(self) -> Iterator[Matrix]:
+        layer: Any
+        for layer in self.layers:
+            yield Matrix(layer.attention.weight, fed_by=layer.attention_norm.weight if layer.attention_norm else None)
+            # In the last layer, the kept tokens are picked out in between.
+            yield Matrix(layer.attention_out.weight, None if layer is self.layers[-1] else layer.attention.weight)
+            yield Matrix(layer.mlp_up.weight, fed_by=layer.mlp_norm.weight)
+            yield Matrix(layer.mlp_down.weight, fed_by=None if layer.dropout else layer.mlp_up.weight)
 
     def finish(self, output: tuple[Tensor, Tensor]) -> Tensor:
         return self.final_norm(*output)[1]

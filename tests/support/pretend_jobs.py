@@ -65,6 +65,7 @@ def run_job(name, command, arguments, folder):
 def main():
     folder, jobs = sys.argv[1], json.loads(sys.argv[2])
     interpreter.mend_bf16(pytest.MonkeyPatch())
+    interpreter.mend_fp8(pytest.MonkeyPatch())
     tuning.SECONDS = 3600  # every candidate's code is to run, however slow the pretence
     with join_ranks(launched_placement() or Placement(), "cuda") as ranks:
         pretrain.own_ranks = finetune.own_ranks = lambda *_: nullcontext(ranks)

@@ -1,0 +1,1 @@
+"""Matrix products in FP8, and the casts and scales that they need."""
