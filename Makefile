@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick lint docs kernel-report cpu-speed save-speed preprocess-speed task-scores embed-memory
 .PHONY: on-budget class-memory convergence recipe width objectives ablation adaptation modernbert-tiny gpu-check gpu-wheels
-.PHONY: preprocess-profile filters near-duplicates
+.PHONY: preprocess-profile filters near-duplicates fp8-accuracy
 
 install: $(READY)
 
@@ -97,6 +97,9 @@ class-memory: $(READY)
 # Each keeps its runs, figures and plot in runs/learning, and goes on from there.
 convergence recipe width objectives ablation adaptation: $(READY)
 	.venv/bin/python -m benchmarks.$@ --data "$(or $(DATA),../shared/data)" $(ARGS)
+
+fp8-accuracy: $(READY)
+	.venv/bin/python -m benchmarks.fp8_accuracy --data "$(or $(DATA),../shared/data)" $(ARGS)
 
 # Its loss and its speed on one core, beside a plain `transformers` loop's.
 modernbert-tiny: export OMP_NUM_THREADS = 1

@@ -2,8 +2,8 @@
 
 usage: python -m benchmarks.compiling CAPABILITY[,CAPABILITY...] FAMILY,HIDDEN,HEADS,DTYPE[,DROPOUT] ...
 
-FAMILY is bert or modernbert. If no dropout is given, a step is compiled with it and without it. The word `candidates`
-in place of a model compiles what tuning would try on BERT-Large and ModernBERT-Large.
+FAMILY is bert or modernbert, and DTYPE may be fp8. If no dropout is given, a step is compiled with it and without it.
+The word `candidates` in place of a model compiles what tuning would try on BERT-Large and ModernBERT-Large.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sized
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,11 +27,12 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
-from benchmarks.rows import LARGE, MODERN_LARGE, Rows, our_loss
+from benchmarks.rows import LARGE, MODERN_LARGE, Rows, later_fp8_step, our_loss
 from bertforge.kernels.attention.tiles import choose_tiles
 from bertforge.kernels.lamb.torch_op import LambStep, Segments
-from bertforge.kernels.selection.candidates import candidates_for
+from bertforge.kernels.selection.candidates import candidates_for, with_candidates
 from bertforge.kernels.selection.self_check import needing_gradients, random_arguments
+from bertforge.kernels.sets import Kernels
 from bertforge.kernels.triton_set import TRITON
 from bertforge.model.config import ModelConfig
 from bertforge.model.pretraining import PretrainingModel
@@ -87,7 +88,8 @@ def describe(kernel: Any, arguments: dict[str, Any], disassemble: bool) -> dict[
         "loop": len(loop) if issued else None,
         "mma": "+".join(sorted({opcode for opcode in loop if "MMA" in opcode})),
         "async_loads": loop.count("LDGSTS"),
-        "narrow": len(re.findall(r"\b(?:ld|st)\.global\.b16\b", kernel.asm["ptx"])),  # accesses of two bytes
+        "narrow": len(re.findall(r"\b(?:ld|st)\.global\.b(?:8|16)\b", kernel.asm["ptx"])),  # of one byte or two
+        "fp8_casts": sorted(set(re.findall(r"cvt\.\S*e[45]m[23]\S*", kernel.asm["ptx"]))),
     }
 
 
@@ -106,6 +108,8 @@ def pretend_gpu(capability: int) -> dict[str, tuple[str, dict[str, Any], Any]]:
         kernel = _LAUNCH(self, *args, warmup=True, **kwargs)
         operation = self.fn.__module__.split(".")[-2]
         name = operation + self.fn.__name__.removeprefix(operation) + ("_local" if kwargs.get("WINDOW") else "")
+        if "fp8" not in name and any(isinstance(one, tuple) for one in args):
+            name += "_fp8"
         compiled[kernel.hash] = name, kwargs, kernel
 
     JITFunction.run = compile_only
@@ -113,29 +117,43 @@ def pretend_gpu(capability: int) -> dict[str, tuple[str, dict[str, Any], Any]]:
 
 
 def _configs(variant: str) -> Iterator[ModelConfig]:
-    family, hidden, heads, _, *rates = variant.split(",")
+    family, hidden, heads, dtype, *rates = variant.split(",")
     width = int(hidden)
     sizes: dict[str, Any] = {"layers": 1, "hidden": width, "heads": int(heads), "intermediate": 4 * width}
+    if dtype == "fp8":  # only a layer that is not the last hands its copies on
+        sizes["layers"] = 2
     if family == "modernbert":  # a global layer and a local one
-        sizes |= {"layers": 2, "intermediate": MODERN_LARGE.intermediate if width == 1024 else 3 * width // 2}
+        sizes["layers"] += 1
+        sizes["intermediate"] = MODERN_LARGE.intermediate if width == 1024 else 3 * width // 2
     for rate in map(float, rates or (0.0, 0.1)):
         yield dataclasses.replace(_LARGE[family], **sizes, dropout=rate, attention_dropout=rate)
 
 
 def _launch_a_step(variant: str, compiled: Sized) -> None:
-    dtype = getattr(torch, variant.split(",")[3])
+    is_fp8 = variant.split(",")[3] == "fp8"
+    dtype = torch.bfloat16 if is_fp8 else getattr(torch, variant.split(",")[3])
     for config in _configs(variant):
         with META:
             model = PretrainingModel(config, TRITON).to(dtype)
         counts = []
         for count, seq_len in ((1, 16), (16, 128), (7, config.max_positions)):
-            our_loss(model, Rows.random(count, seq_len, 100), META).backward()
+            with later_fp8_step(model, META) if is_fp8 else nullcontext():
+                our_loss(model, Rows.random(count, seq_len, 100), META).backward()
             counts.append(len(compiled))
         if len(set(counts)) > 1:
             raise RuntimeError(f"a new batch size compiled new kernels: {counts}")
+    if is_fp8:  # whose update is bf16's
+        return
     flat, segments = torch.empty(4096, device=META), Segments([slice(0, 4096)], [0], 1, META)
     rule = (1, 1e-3, (0.9, 0.999), 1e-6, 0.01, True)
     TRITON.lamb(LambStep(flat, flat, flat, flat, segments, *rule, id, 1.0, flat.to(dtype)))
+
+
+def _launch_in_fp8(config: ModelConfig, seq_len: int, kernels: Kernels) -> None:
+    with META:
+        model = PretrainingModel(dataclasses.replace(config, layers=3), kernels).bfloat16()
+    with later_fp8_step(model, META):
+        our_loss(model, Rows.random(2, seq_len, 100), META).backward()
 
 
 def _launch_the_candidates() -> None:
@@ -146,6 +164,7 @@ def _launch_the_candidates() -> None:
             for candidate in candidates[1:]:
                 if not candidate.is_pytorch:
                     needing_gradients(candidate.function(*arguments))[0].sum().backward()
+                    _launch_in_fp8(config, seq_len, with_candidates(TRITON, {operation: candidate}))
 
 
 def keep_ptxas_notes() -> None:
@@ -157,6 +176,8 @@ def keep_ptxas_notes() -> None:
 def main(capabilities: str, *variants: str) -> None:
     keep_ptxas_notes()
     for capability, variant in itertools.product(map(int, capabilities.split(",")), variants):
+        if "fp8" in variant and capability < 89:
+            continue
         compiled = pretend_gpu(capability)
         _launch_the_candidates() if variant == "candidates" else _launch_a_step(variant, compiled)
         for name, arguments, kernel in compiled.values():

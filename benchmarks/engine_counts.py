@@ -34,7 +34,7 @@ from bertforge.train.trainer import train_step
 
 CONFIG = ModelConfig(30522 // 8, layers=24, hidden=128, heads=2, intermediate=512, max_positions=64)
 PARAMETERS, MICRO_STEPS = count_parameters(CONFIG), 2
-_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
+_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm")
 _ONLY_WRITE_THEIR_FIRST = ("zero_", "fill_", "copy_", "_foreach_zero_")
 
 
@@ -94,14 +94,14 @@ def counting(counts: Counts) -> Iterator[None]:
         yield
 
 
-def _engine(optimizer: str, ranks: Ranks, is_ours: bool) -> Engine:
+def _engine(optimizer: str, ranks: Ranks, is_ours: bool, fp8: bool) -> Engine:
     model, settings = PretrainingModel(CONFIG, TRITON), OptimizerSettings(name=optimizer, lr=1e-3)
     with patch.object(engine_module, "owns_the_step", lambda *_: is_ours):
-        return Engine(model, ranks, settings, 1, torch.bfloat16, clip_norm=1.0)
+        return Engine(model, ranks, settings, 1, torch.bfloat16, clip_norm=1.0, first_fp8_layer=0 if fp8 else None)
 
 
-def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True) -> dict[str, Any]:
-    engine, loss = _engine(optimizer, ranks, is_ours), MaskedLmLoss(16, 0.15)
+def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True, fp8: bool = False) -> dict[str, Any]:
+    engine, loss = _engine(optimizer, ranks, is_ours, fp8), MaskedLmLoss(16, 0.15)
     batch = RankBatch(
         [loss.largest_micro_batch(2, 32)] * MICRO_STEPS, [6 * MICRO_STEPS, 2 * MICRO_STEPS], np.full(4, 16)
     )
@@ -115,7 +115,9 @@ def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True) -> dict[str, 
 
     for parameter in engine.model.parameters():
         parameter.register_post_accumulate_grad_hook(note_gradient)
-    with counting(Counts(gradients)):  # a run's preflight
+    if engine.fp8:  # as after a first step
+        engine.fp8.scales.peaks[:] = 1
+    with counting(Counts(gradients)), engine.passes():  # a run's preflight
         engine.accumulate(
             loss.loss_sums(engine.model, TRITON, batch.micro_batches[0], ranks.device)[0].sum(), is_last=False
         )
@@ -144,4 +146,5 @@ def count_step(optimizer: str, ranks: Ranks, is_ours: bool = True) -> dict[str, 
 if __name__ == "__main__":
     with join_ranks(Placement(), "cuda") as one_rank:
         counts = {name: count_step(name, one_rank) for name in ("lamb", "adamw", "muon")}
+        counts["lamb, in FP8"] = count_step("lamb", one_rank, fp8=True)
         print(json.dumps(counts | {"adamw, DeepSpeed's step": count_step("adamw", one_rank, is_ours=False)}))

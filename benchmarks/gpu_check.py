@@ -22,12 +22,13 @@ from benchmarks.plot import bar_chart
 
 # In order of worth: name -> (its function, whether it trains, its seconds). Seconds that a part leaves go to the next.
 PARTS = {
-    "pretrain": ("pretrain_speed.pretrain", True, 200),
+    "pretrain": ("pretrain_speed.pretrain", True, 190),
+    "fp8": ("pretrain_speed.pretrain_in_fp8", True, 70),
     "learning": ("gpu_learning.learning", True, 90),
-    "products": ("kernel_speed.products", False, 20),
-    "micro-step": ("step_speed.micro_step", False, 90),
-    "kernels": ("kernel_speed.kernels", False, 40),
-    "tests": ("gpu_part.tests", False, 80),
+    "products": ("kernel_speed.products", False, 25),
+    "micro-step": ("step_speed.micro_step", False, 65),
+    "kernels": ("kernel_speed.kernels", False, 30),
+    "tests": ("gpu_part.tests", False, 50),
 }
 BUDGET_SECONDS = sum(seconds for _, _, seconds in PARTS.values())
 NO_GPU = 77  # a part's exit code

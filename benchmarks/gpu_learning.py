@@ -1,4 +1,4 @@
-"""Proof that the fast path learns: the tuned Triton kernels in 16 bits beside PyTorch in fp32, at each ZeRO stage.
+"""Proof that the fast path learns: the tuned Triton kernels in 16 bits and FP8, beside PyTorch in fp32.
 
 Each row draws its tokens from one of 32 topics of 4. Without context the best loss is ln 128, and with it ln 4.
 """
@@ -25,10 +25,13 @@ STEPS, BATCH_SIZE = 150, 32
 LEARNED = math.log(_TOPICS * _WORDS * _WORDS) / 2  # half of the way from no context to all of it
 _MOST_DIFFERENCE = 0.15  # their dropout masks differ
 _RECIPE = ["recipe=nvidia", "optimizer.lr=5e-3", "warmup=0.1"]
-_RUNS = {
-    "PyTorch in fp32": ["kernels=torch", "precision=fp32", "tune=false"],
-    **{f"Triton, zero={stage}": ["kernels=triton", f"zero={stage}"] for stage in (1, 2, 3)},
-}
+
+
+def _runs(scale: Scale) -> dict[str, list[str]]:
+    """The reference comes first, and what has been tried least last."""
+    runs = {"PyTorch in fp32": ["kernels=torch", "precision=fp32", "tune=false"]}
+    runs |= {f"Triton, zero={stage}": ["kernels=triton", f"zero={stage}"] for stage in (1, 2, 3)}
+    return runs | ({"FP8": scale.fp8_arguments} if scale.fp8_arguments else {})
 
 
 def write_topic_shards(folder: Path) -> None:
@@ -57,7 +60,7 @@ def learning(scale: Scale, figures: Figures) -> None:
         job = [f"data={scratch}/data", *_RECIPE, *scale.model_arguments(), "model.layers=2"]
         if any(scale.config.windows):  # or these short rows would never reach its edge
             job.append("model.window=8")
-        for number, (name, own) in enumerate(_RUNS.items()):
+        for number, (name, own) in enumerate(_runs(scale).items()):
             folder = RunFolder(f"{scratch}/{number}")
             unsaved_run([*job, f"steps={steps}", f"batch_size={batch_size}", *own], folder, ranks)
             losses = [math.nan if row["mlm_loss"] is None else row["mlm_loss"] for row in folder.metrics.read()]

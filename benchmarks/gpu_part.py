@@ -24,7 +24,9 @@ def tests(scale: Scale, figures: Figures) -> None:
     on_gpu = scale.device.type == "cuda"
     # Nearly all the time goes into compiling, which spreads over cores.
     workers = ["--numprocesses=8"] if on_gpu and importlib.util.find_spec("xdist") else []
-    chosen = ["tests/kernels", "tests/model/test_step.py"] if on_gpu else ["tests/kernels/test_gelu.py"]
+    chosen = ["tests/kernels", "tests/model/test_step.py", "tests/model/test_fp8.py"]
+    if not on_gpu:
+        chosen = ["tests/kernels/test_gelu.py"]
     # Verbose and into the log, so that what was run before a time-out is on record.
     code = subprocess.run([sys.executable, "-m", "pytest", "-v", "--tb=short", *workers, *chosen], cwd=CHECKOUT)
     figures.record("passed", code.returncode == 0)

@@ -16,20 +16,25 @@ from bertforge.files.processes import usable_cores
 # By compute capability: a block's most shared memory, and the tensor-core instruction that should be in use.
 CARDS = {80: (163 * 1024, "HMMA"), 89: (99 * 1024, "HMMA"), 90: (227 * 1024, "HGMMA"), 100: (227 * 1024, "UTCHMMA")}
 LARGE = ["bert,1024,16,bfloat16", "modernbert,1024,16,bfloat16"]
+FP8 = ["bert,1024,16,fp8", "modernbert,1024,16,fp8"]
 # The untuned tiles of the H100 and those of all other cards, with each model's usual dropout.
-QUICK = {90: [LARGE[0], f"{LARGE[1]},0"], 80: [f"{LARGE[0]},0.1", f"{LARGE[1]},0"]}
+QUICK = {90: [LARGE[0], f"{LARGE[1]},0", f"{FP8[0]},0.1"], 80: [f"{LARGE[0]},0.1", f"{LARGE[1]},0"]}
 OTHER_SIZES = [
     *(f"bert,{hidden},{hidden // 64},bfloat16" for hidden in (768, 512, 256, 128)),
     *("bert,1024,16,float16", "modernbert,768,12,bfloat16", "modernbert,128,2,bfloat16", "modernbert,1024,16,float16"),
+    *("bert,768,12,fp8", "modernbert,768,12,fp8"),
 ]
 UNUSUAL = [  # may spill, but must fit
     *("bert,384,12,bfloat16", "bert,4096,32,bfloat16", "bert,1024,16,float32", "bert,256,2,float32"),
     *("modernbert,4096,32,bfloat16", "modernbert,1024,16,float32"),
 ]
 MOST_MB = {"BERT-Large": (2.3, 0.85), "ModernBERT-Large": (2.5, 0.95)}  # for each token: (moved, saved)
+MOST_FP8_MB = 0.6  # moved for each token, beyond bf16's
 MOST_DROPOUT_COST = 2.0
 SHORT, LONG, MOST_GROWTH = 1024, 8192, 1.05  # for each token; a short row has more edges, where the window is cut off
 MOST_GELU_INSTRUCTIONS, MOST_ACCUMULATION_BYTES, MOST_LAMB_BYTES, MOST_MUON_PRODUCTS = 26, 10, 60, 60
+MOST_FP8_GELU_INSTRUCTIONS = 58  # it also casts, counts and transposes
+_ONE_ROUNDING = {"cvt.rn.satfinite.e4m3x2.f32", "cvt.rn.satfinite.e5m2x2.f32"}
 
 
 def _run(module: str, *arguments: object, triton_folder: str | None = None) -> list[Any]:
@@ -47,17 +52,20 @@ def broken_limits(capability: int, kernels: list[dict[str, Any]]) -> Iterator[st
         place = f"sm_{capability} {one['variant']} {one['kernel']}"
         if one["shared"] > most_shared:
             yield f"{place}: {one['shared']} bytes of shared memory, over the card's {most_shared}"
+        if others := set(one["fp8_casts"]) - _ONE_ROUNDING:
+            yield f"{place}: casts by {others.pop()}, which does not round as the CPU does"
         if one["variant"] in UNUSUAL:
             continue
         if one["spilled"]:
             yield f"{place}: spills {one['spilled']} bytes"
         if one["serialized"]:
             yield f"{place}: its wgmma instructions are serialized"
-        if one["kernel"].startswith(("rotary", "geglu", "add_norm")) and one["narrow"]:
-            yield f"{place}: {one['narrow']} loads and stores of only two bytes"
+        if one["kernel"].startswith(("rotary", "geglu", "add_norm", "fp8")) and one["narrow"]:
+            yield f"{place}: {one['narrow']} loads and stores of only a byte or two"
         if one["variant"] == "candidates":  # tuning drops the slow ones
             continue
-        if one["kernel"].startswith("gelu") and one["per_element"] > MOST_GELU_INSTRUCTIONS:
+        most_for_gelu = MOST_FP8_GELU_INSTRUCTIONS if one["fp8_casts"] else MOST_GELU_INSTRUCTIONS
+        if one["kernel"].startswith("gelu") and one["per_element"] > most_for_gelu:
             yield f"{place}: {one['per_element']} instructions an element"
         if one["kernel"].startswith("attention"):
             if mma not in one["mma"].split("+") or not one["async_loads"]:
@@ -68,13 +76,13 @@ def broken_limits(capability: int, kernels: list[dict[str, Any]]) -> Iterator[st
 
 
 def broken_step_limits(counts: dict[str, dict[str, Any]]) -> Iterator[str]:
-    for name in ("lamb", "adamw", "muon"):
+    for name in ("lamb", "adamw", "muon", "lamb, in FP8"):
         own = counts[name]
         if own["micro_step_waits"]:
             yield f"{name}: a micro-step waits for the device: {own['micro_step_waits'][0]}"
         if len(own["update_waits"]) > 1:
             yield f"{name}: an update has more than one read-back: {'; '.join(own['update_waits'])}"
-        if own["accumulation_bytes"] > MOST_ACCUMULATION_BYTES:
+        if "FP8" not in name and own["accumulation_bytes"] > MOST_ACCUMULATION_BYTES:
             yield f"{name}: accumulation moves {own['accumulation_bytes']} bytes a parameter in a micro-step"
     if counts["lamb"]["update_bytes"] > MOST_LAMB_BYTES:
         yield f"lamb: an update moves {counts['lamb']['update_bytes']} bytes a parameter"
@@ -87,6 +95,13 @@ def broken_traffic_limits(traffic: dict[str, Any]) -> Iterator[str]:
         for seq_len, count in traffic[name].items():
             if count["moved_mb"] > most_moved or count["saved_mb"] > most_saved:
                 yield f"{name} at length {seq_len}: over {most_moved} MB moved or {most_saved} MB saved"
+
+
+def broken_fp8_limits(added: dict[str, Any]) -> Iterator[str]:
+    for name, by_length in added.items():
+        for seq_len, count in by_length.items():
+            if count["moved_mb"] > MOST_FP8_MB:
+                yield f"{name} at length {seq_len}: FP8 adds {count['moved_mb']:.2f} MB, over {MOST_FP8_MB}"
 
 
 def broken_window_limits(counts: dict[str, Any]) -> Iterator[str]:
@@ -109,9 +124,9 @@ def _print_step(counts: dict[str, dict[str, Any]]) -> None:
 
 def _print_kernels(capability: int, kernels: list[dict[str, Any]]) -> None:
     columns = ("dropout", "registers", "spilled", "shared", "loop", "mma", "async_loads", "serialized", "per_element")
-    print(f"\n{f'sm_{capability} model':<31}{'kernel':<33}" + "".join(f"{name:>12}" for name in columns))
+    print(f"\n{f'sm_{capability} model':<31}{'kernel':<37}" + "".join(f"{name:>12}" for name in columns))
     for one in sorted(kernels, key=lambda one: (one["variant"], one["kernel"], one["dropout"])):
-        print(f"{one['variant']:<31}{one['kernel']:<33}" + "".join(f"{one[name]!s:>12}" for name in columns))
+        print(f"{one['variant']:<31}{one['kernel']:<37}" + "".join(f"{one[name]!s:>12}" for name in columns))
 
 
 def _print_traffic(step: dict[str, Any]) -> None:
@@ -119,6 +134,11 @@ def _print_traffic(step: dict[str, Any]) -> None:
     for name, by_length in step["traffic"].items():
         for seq_len, count in by_length.items():
             figures = "moved {moved_mb:.2f}  saved {saved_mb:.3f}  launches {launches}".format(**count)
+            print(f"  {name:<26}length {seq_len:<6}{figures}")
+    print("What FP8 adds to that, in attention too")
+    for name, by_length in step["fp8"].items():
+        for seq_len, count in by_length.items():
+            figures = "moved {moved_mb:+.2f}  saved {saved_mb:+.3f}  launches {launches:+}".format(**count)
             print(f"  {name:<26}length {seq_len:<6}{figures}")
     if step["host_ms"]:
         print(f"host time of BERT-Large's micro-step, without the driver's: {step['host_ms']:.0f} ms")
@@ -135,7 +155,7 @@ def _builds(arguments: argparse.Namespace) -> list[tuple[list[int], list[str], s
     """Each process's (capabilities, variants, folder of another Triton). A process takes seconds to start."""
     if arguments.quick:
         return [([capability], variants, None) for capability, variants in QUICK.items()]
-    variants = LARGE + (OTHER_SIZES + UNUSUAL if arguments.all_sizes else [])
+    variants = LARGE + FP8 + (OTHER_SIZES + UNUSUAL if arguments.all_sizes else [])
     folders = [None, arguments.oldest_triton] if arguments.oldest_triton else [None]
     others = [capability for capability in CARDS if capability != 90]
     return [(others, variants, None), *(([90], [*variants, "candidates"], folder) for folder in folders)]
@@ -171,6 +191,7 @@ def main() -> int:
     _print_windows(window_counts)
     problems += broken_step_limits(engine_counts)
     problems += broken_traffic_limits(step["traffic"])
+    problems += broken_fp8_limits(step["fp8"])
     problems += broken_window_limits(window_counts)
     print("\n" + "\n".join(f"OVER THE LIMIT {problem}" for problem in problems) if problems else "\nall within limits")
     return bool(problems)

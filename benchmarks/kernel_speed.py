@@ -16,6 +16,9 @@ from bertforge.kernels.add_norm import torch_op as add_norm_torch
 from bertforge.kernels.add_norm import triton_op as add_norm_triton
 from bertforge.kernels.attention import torch_op as attention_torch
 from bertforge.kernels.attention import triton_op as attention_triton
+from bertforge.kernels.fp8.operands import E4M3, E5M2, Operand
+from bertforge.kernels.fp8.product import multiply
+from bertforge.kernels.fp8.torch_op import cast, transpose
 from bertforge.kernels.geglu import torch_op as geglu_torch
 from bertforge.kernels.geglu import triton_op as geglu_triton
 from bertforge.kernels.layer_norm import triton_op as layer_norm_triton
@@ -27,6 +30,7 @@ from bertforge.kernels.triton_set import TRITON
 _BERT_DROPOUT = 0.1
 _MOST_HOST_SHARE = 0.9
 _SUSTAINED_SECONDS = 0.5  # for each shape, so that the card settles at the clock which its power limit allows
+_PASSES = ("forward", "input gradient", "weight gradient")
 Rivals = dict[str, Callable[[], Callable[[], object]]]
 
 
@@ -149,25 +153,33 @@ def _sustained_seconds(product: Callable[[], object], scale: Scale) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _in_16_bits(x: Tensor, weight: Tensor, d_out: Tensor) -> list[Callable[[], object]]:
+    total = torch.zeros_like(weight, dtype=torch.float32)
+    return [partial(F.linear, x, weight), partial(torch.mm, d_out, weight), partial(add_product, total, d_out.T, x)]
+
+
+def _in_fp8(x: Tensor, weight: Tensor, d_out: Tensor) -> list[Callable[[], object]]:
+    """Without the casts."""
+    copies = [cast(one, Operand.new(kind, x.device)) for one, kind in ((x, E4M3), (weight, E4M3), (d_out, E5M2))]
+    (x, weight, d_out), scale = (copy.rows for copy in copies), copies[0].scale
+    factors = [(x, weight), (d_out, weight.T.contiguous()), (transpose(d_out), transpose(x))]
+    return [
+        partial(multiply, left, scale, right, scale, torch.bfloat16, sums_fast=not number)
+        for number, (left, right) in enumerate(factors)
+    ]
+
+
 @torch.no_grad()
 def products(scale: Scale, figures: Figures) -> None:
-    """A layer's four products, each forward, for its input's gradient, and into its weight's fp32 sum."""
-    hidden, wide, flops, seconds = scale.config.hidden, scale.config.intermediate, 0.0, 0.0
-    for inputs, outputs in (
-        (hidden, 3 * hidden),
-        (hidden, hidden),
-        (hidden, scale.config.mlp_up_width),
-        (wide, hidden),
-    ):
-        x, d_out = _random(scale, scale.tokens, inputs), _random(scale, scale.tokens, outputs)
-        weight = _random(scale, outputs, inputs)
-        passes: dict[str, Callable[[], object]] = {
-            "forward": partial(F.linear, x, weight),
-            "input gradient": partial(torch.mm, d_out, weight),
-            "weight gradient": partial(add_product, torch.zeros_like(weight, dtype=torch.float32), d_out.T, x),
-        }
-        for name, product in passes.items():
-            own_flops, own_seconds = 2 * scale.tokens * inputs * outputs, _sustained_seconds(product, scale)
-            figures.record(f"TFLOP/s, {inputs} to {outputs}, {name}", own_flops / own_seconds / 1e12)
-            flops, seconds = flops + own_flops, seconds + own_seconds
-    figures.record("tflops", flops / seconds / 1e12)
+    """A layer's four products, each forward, for its input's gradient, and for its weight's."""
+    hidden, wide = scale.config.hidden, scale.config.intermediate
+    shapes = [(hidden, 3 * hidden), (hidden, hidden), (hidden, scale.config.mlp_up_width), (wide, hidden)]
+    for suffix, passes in ({"": _in_16_bits} | ({" in FP8": _in_fp8} if scale.fp8_arguments else {})).items():
+        flops = seconds = 0.0
+        for inputs, outputs in shapes:
+            x, d_out = _random(scale, scale.tokens, inputs), _random(scale, scale.tokens, outputs)
+            for name, product in zip(_PASSES, passes(x, _random(scale, outputs, inputs), d_out), strict=True):
+                own_flops, own_seconds = 2 * scale.tokens * inputs * outputs, _sustained_seconds(product, scale)
+                figures.record(f"TFLOP/s{suffix}, {inputs} to {outputs}, {name}", own_flops / own_seconds / 1e12)
+                flops, seconds = flops + own_flops, seconds + own_seconds
+        figures.record(f"tflops{suffix}", flops / seconds / 1e12)

@@ -4,6 +4,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,13 +14,14 @@ from torch.profiler import ProfilerActivity
 
 from benchmarks.synthetic_shards import write_shards
 from benchmarks.timing import Figures, Scale
-from benchmarks.unsaved_run import unsaved_run
+from benchmarks.unsaved_run import no_save, unsaved_run
 from bertforge.train import trainer
 from bertforge.train.checkpoint.saver import Saver
 from bertforge.train.checkpoint.state import TrainingState
 from bertforge.train.distributed.placement import Placement
 from bertforge.train.distributed.ranks import join_ranks
 from bertforge.train.monitor.metrics import JsonLines
+from bertforge.train.plan import PREFIXES
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.trainer import StepResult, train_step
 
@@ -69,10 +71,26 @@ class _RecordedRun(RunFolder):
         return result
 
 
-def pretrain(scale: Scale, figures: Figures) -> None:
+def _timed_run(scale: Scale, figures: Figures, phases: int, keys: list[str], save: Callable[..., None]) -> None:
     """On one GPU, with its share of the recipe's batches."""
-    steps, batches = 5 if scale.device.type == "cuda" else 3, scale.batches
-    config, save = scale.config, Saver.save
+    steps = 5 if scale.device.type == "cuda" else 3
+    with tempfile.TemporaryDirectory() as scratch, join_ranks(Placement(), scale.device.type) as ranks:
+        job = [f"data={scratch}/data", f"recipe={scale.recipe}", "tune=true", *scale.model_arguments(), *keys]
+        job += ["optimizer.lr=1e-5", "phase2.lr=1e-5"]  # as in the first steps of a warm-up that is thousands long
+        for prefix, seq_len, batch in zip(PREFIXES[:phases], scale.lengths, scale.batches, strict=False):
+            rows = scale.rows(steps * batch, seq_len)
+            write_shards(Path(scratch, "data", str(seq_len)), rows, seq_len, scale.config.vocab_size, scale.mask_rate)
+            job += [f"{prefix}steps={steps}", f"{prefix}batch_size={batch}"]
+        folder = _RecordedRun(f"{scratch}/run", scale, steps, figures)
+        with (
+            patch.object(trainer, "train_step", folder.train_step),
+            patch.object(folder.metrics, "append", folder.append_metrics),
+        ):
+            unsaved_run(job, folder, ranks, save)
+
+
+def pretrain(scale: Scale, figures: Figures) -> None:
+    save = Saver.save
 
     def save_only_the_last(saver: Saver, state: TrainingState, wait: bool) -> None:
         if wait:
@@ -83,27 +101,12 @@ def pretrain(scale: Scale, figures: Figures) -> None:
             saver.join()
             figures.record("save", {"stop_seconds": stopped, "seconds": time.perf_counter() - start})
 
-    with tempfile.TemporaryDirectory() as scratch, join_ranks(Placement(), scale.device.type) as ranks:
-        for seq_len, batch in zip(scale.lengths, batches, strict=True):
-            rows = scale.rows(steps * batch, seq_len)
-            write_shards(Path(scratch, "data", str(seq_len)), rows, seq_len, config.vocab_size, scale.mask_rate)
-        job = [
-            f"data={scratch}/data",
-            f"recipe={scale.recipe}",
-            "kernels=triton",
-            "tune=true",
-            *scale.model_arguments(),
-        ]
-        job += [
-            f"steps={steps}",
-            f"batch_size={batches[0]}",
-            f"phase2.steps={steps}",
-            f"phase2.batch_size={batches[1]}",
-        ]
-        job += ["optimizer.lr=1e-5", "phase2.lr=1e-5"]  # as in the first steps of a warm-up that is thousands long
-        folder = _RecordedRun(f"{scratch}/run", scale, steps, figures)
-        with (
-            patch.object(trainer, "train_step", folder.train_step),
-            patch.object(folder.metrics, "append", folder.append_metrics),
-        ):
-            unsaved_run(job, folder, ranks, save_only_the_last)
+    _timed_run(scale, figures, 2, ["kernels=triton"], save_only_the_last)
+
+
+def pretrain_in_fp8(scale: Scale, figures: Figures) -> None:
+    """The headline's first phase again."""
+    if scale.fp8_arguments:
+        _timed_run(scale, figures, 1, scale.fp8_arguments, no_save)
+    else:
+        figures.record("left out", "this card has no FP8")

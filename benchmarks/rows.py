@@ -1,5 +1,6 @@
 """A batch of rows that both our model and `transformers` can be fed. Needs no shards and no tokenizer."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from bertforge.kernels.sequences import to_device
 from bertforge.model.batch import Batch
 from bertforge.model.config import ModelConfig
 from bertforge.model.families.modernbert import ModernBertConfig
+from bertforge.model.fp8 import fp8_scales
 from bertforge.model.pretraining import PretrainingModel, loss_sums
 
 LARGE = ModelConfig(30522, layers=24, hidden=1024, heads=16, intermediate=4096)
@@ -71,6 +73,13 @@ def our_loss(model: PretrainingModel, rows: Rows, device: torch.device) -> Tenso
     logits = model(Batch.of(rows.ids, rows.lengths, rows.b_starts, device), masked)
     losses, _ = loss_sums(model.kernels, logits, masked_ids, labels)
     return losses[0] / max(1, len(masked)) + losses[1] / len(labels)
+
+
+def later_fp8_step(model: PretrainingModel, device: torch.device) -> AbstractContextManager[None]:
+    """As any step but a run's first: its scales are known, and so the kernels cast. They are arbitrary."""
+    scales = fp8_scales(model, device)
+    scales.peaks[:] = 1
+    return scales.step()
 
 
 def peer_model(config: ModelConfig, **settings: Any) -> Any:

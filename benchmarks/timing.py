@@ -44,6 +44,13 @@ class Scale:
         tokens = 32768 if gibibytes > 70 else 16384 if gibibytes > 38 else 4096
         return cls(torch.device("cuda"), dtype, config, recipe, mask_rate, lengths, batches, tokens, 10)
 
+    @property
+    def fp8_arguments(self) -> list[str] | None:
+        """None on a card without FP8. Triton's interpreter rounds it wrongly."""
+        if self.device.type == "cpu":
+            return ["precision=fp8", "kernels=torch"]
+        return ["precision=fp8", "kernels=triton"] if torch.cuda.get_device_capability() >= (8, 9) else None
+
     def rows(self, count: int, seq_len: int) -> Rows:
         return Rows.random(count, seq_len, self.config.vocab_size, mask_rate=self.mask_rate)
 

@@ -13,6 +13,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -24,7 +25,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from benchmarks.compiling import pretend_gpu
-from benchmarks.rows import LARGE, MODERN_LARGE, Rows, our_loss, peer_model
+from benchmarks.rows import LARGE, MODERN_LARGE, Rows, later_fp8_step, our_loss, peer_model
+from bertforge.kernels.linear import GradientSum, attach_sum
 from bertforge.kernels.triton_set import TRITON
 from bertforge.model.config import ModelConfig
 from bertforge.model.pretraining import PretrainingModel
@@ -32,6 +34,7 @@ from bertforge.model.pretraining import PretrainingModel
 META = torch.device("meta")
 _MOVE_NOTHING = ("empty", "new_empty", "detach", "_unsafe_view", "lift_fresh")
 _TOKENS = 32768
+_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "_scaled_mm")
 _LOOK_UPS = ("embedding", "index_select", "gather")  # these read only the rows that they write
 
 
@@ -43,11 +46,14 @@ def _bytes(values: Iterable[Any]) -> int:
 class _Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.moved = self.launches = 0
+        self.moved = self.in_attention = self.launches = 0
 
     def charge(self, name: str, moved: int) -> None:
         self.launches += 1
-        self.moved += 0 if name in ("mm", "addmm", "addmm_", "bmm") or "attention" in name else moved
+        if "attention" in name:
+            self.in_attention += moved
+        elif name not in _PRODUCTS:
+            self.moved += moved
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
@@ -67,7 +73,7 @@ def _count(model: nn.Module, loss: Callable[[], Tensor], tokens: int) -> dict[st
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
         if "rotary" in kernel.fn.__module__:  # it is given all of qkv, and leaves V alone
             args = (args[0][:, :2], args[1][:, :2], *args[2:])
-        counter.charge(kernel.fn.__module__, _bytes(args))
+        counter.charge(kernel.fn.__module__, _bytes(tree_leaves(args)))
 
     def save(tensor: Tensor) -> Tensor:
         saved[tensor.untyped_storage()._cdata] = tensor
@@ -78,7 +84,8 @@ def _count(model: nn.Module, loss: Callable[[], Tensor], tokens: int) -> dict[st
     for parameter in model.parameters():
         saved.pop(parameter.untyped_storage()._cdata, None)
     kept = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
-    return {"moved_mb": counter.moved / tokens / 1e6, "saved_mb": kept / tokens / 1e6, "launches": counter.launches}
+    counts = {"moved_mb": counter.moved, "attention_mb": counter.in_attention, "saved_mb": kept}
+    return {name: count / tokens / 1e6 for name, count in counts.items()} | {"launches": counter.launches}
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, **_: Any) -> Tensor:
@@ -91,6 +98,26 @@ def count_ours(config: ModelConfig, seq_len: int) -> dict[str, float]:
     with META:
         model = PretrainingModel(config, TRITON).bfloat16()
     return _count(model, lambda: our_loss(model, rows, META), len(rows.ids))
+
+
+def count_fp8(config: ModelConfig, seq_len: int) -> dict[str, float]:
+    """What FP8 adds for each real token, in attention too. What its products save in reading is not credited.
+
+    Every micro-batch is charged the weights' casts, as if it were the step's only one.
+    """
+    rows = Rows.random(_TOKENS // seq_len, seq_len, config.vocab_size)
+
+    def count(is_fp8: bool) -> dict[str, float]:
+        with META:
+            model = PretrainingModel(config, TRITON).bfloat16()
+            for parameter in model.parameters():  # bf16's products add to these themselves, and FP8's cannot
+                attach_sum(parameter, GradientSum(torch.zeros(parameter.shape)))
+        with later_fp8_step(model, META) if is_fp8 else nullcontext():
+            return _count(model, lambda: our_loss(model, rows, META), len(rows.ids))
+
+    bf16, fp8 = count(is_fp8=False), count(is_fp8=True)
+    added = {name: fp8[name] - bf16[name] for name in fp8}
+    return added | {"moved_mb": added["moved_mb"] + added.pop("attention_mb")}
 
 
 def count_peer(seq_len: int) -> dict[str, float]:
@@ -126,7 +153,8 @@ def main(is_quick: bool) -> None:
     }
     if not is_quick:
         traffic["transformers' BERT-Large"] = {length: count_peer(length) for length in (128, 512)}
-    print(json.dumps({"traffic": traffic, "host_ms": None if is_quick else host_milliseconds()}))
+    fp8 = {"BERT-Large": {128: count_fp8(LARGE, 128)}, "ModernBERT-Large": {1024: count_fp8(MODERN_LARGE, 1024)}}
+    print(json.dumps({"traffic": traffic, "fp8": fp8, "host_ms": None if is_quick else host_milliseconds()}))
 
 
 if __name__ == "__main__":

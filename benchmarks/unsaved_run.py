@@ -14,11 +14,11 @@ from bertforge.train.run_folder import RunFolder
 _QUIET = ("log_every=1", "checkpoint.every=0", "wandb.mode=disabled")
 
 
-def _no_save(*_: object, **__: object) -> None:
+def no_save(*_: object, **__: object) -> None:
     pass
 
 
-def unsaved_run(arguments: list[str], folder: RunFolder, ranks: Ranks, save: Callable[..., None] = _no_save) -> None:
+def unsaved_run(arguments: list[str], folder: RunFolder, ranks: Ranks, save: Callable[..., None] = no_save) -> None:
     """`save` stands in for `Saver.save`."""
     build_model = huggingface.build_model
 

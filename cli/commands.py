@@ -55,7 +55,7 @@ def _pretrain_groups(chosen: Choices, has_init: bool) -> Choices:
 
 COMMANDS = {
     "vocab": Command("train a vocabulary on a corpus, or extend one", VocabSettings, "preprocessing"),
-    "preprocess": Command("turn a corpus into shards of masked pairs", PreprocessSettings, "preprocessing"),
+    "preprocess": Command("turn a corpus into shards of masked rows", PreprocessSettings, "preprocessing"),
     "inspect": Command("print the shards' statistics and a few rows", InspectSettings, "preprocessing"),
     "pretrain": Command(
         "pretrain an encoder on shards",

@@ -25,6 +25,8 @@ from bertforge.kernels.layer_norm.torch_op import (
 )
 from bertforge.kernels.sequences import Sequences
 
+_PLAIN_CASTS = Casts(cast, transpose)
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -50,7 +52,7 @@ class Kernels:
     # (x, weight) -> GELU(first half) * second half, of linear(x)
     gated_expand: Callable[[Tensor, Tensor], Tensor]
     # For the operands of FP8 products that no other kernel has cast
-    fp8: Casts = Casts(cast, transpose)
+    fp8: Casts = _PLAIN_CASTS
 
 
 # For CPUs, and for GPUs on which Triton does not run. Triton's set is in triton_set.py, so that it is imported late.

@@ -55,6 +55,7 @@ CARDS = {
 }
 # Those that a device's name tells apart from slower cards. The first that matches counts.
 _KNOWN_BY_NAME = ("h100-pcie", "h100-nvl", "h200-nvl", "h100", "h200", "a100", "b200", "l40s")
+_WITHOUT_FP8 = ("a100", "a100-40gb", "v100", "a40", "a10", "t4")
 
 
 def card_called(name: str) -> Card | None:
@@ -88,6 +89,18 @@ def device_name(device: torch.device) -> str:
     return f"CPU, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
 
 
+def _lacks_fp8(card_name: str) -> UserError:
+    return UserError(
+        f"precision=fp8 needs a card with FP8 tensor cores, such as an H100, L40S or RTX 4090, and the {card_name} "
+        "has none. Leave precision out."
+    )
+
+
+def require_fp8(card: Card) -> None:
+    if card in [CARDS[key] for key in _WITHOUT_FP8]:
+        raise _lacks_fp8(card.name)
+
+
 def choose_precision(choice: str, device: torch.device) -> str:
     if device.type == "cpu":
         return "fp32" if choice == "auto" else choice
@@ -95,6 +108,8 @@ def choose_precision(choice: str, device: torch.device) -> str:
     has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     if choice == "bf16" and not has_bf16:
         raise UserError(f"precision=bf16 needs an A100 or later, not a {torch.cuda.get_device_name(device)}. Use fp16.")
+    if choice == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise _lacks_fp8(torch.cuda.get_device_name(device))
     best = "bf16" if has_bf16 else "fp16"
     return best if choice == "auto" else choice
 
@@ -107,6 +122,7 @@ class ComputeSetup:
     dtype: torch.dtype
     kernels: str
     recompute: bool
+    fp8: bool = False
 
 
 def keep_freed_memory() -> None:
@@ -150,7 +166,8 @@ def activation_bytes(config: ModelConfig, seq_len: int, mask_rate: float, comput
 
 def state_bytes(config: ModelConfig, compute: ComputeSetup, ranks: int) -> float:
     """Weights, gradients and their fp32 sums; and shared among the ranks, fp32 weights, two moments and an update."""
-    return count_parameters(config) * (2 * compute.dtype.itemsize + 4 + 16 / ranks)
+    fp8_copies = 2 if compute.fp8 else 0  # both ways round
+    return count_parameters(config) * (2 * compute.dtype.itemsize + fp8_copies + 4 + 16 / ranks)
 
 
 def teacher_bytes(config: ModelConfig, compute: ComputeSetup) -> float:

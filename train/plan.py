@@ -15,6 +15,7 @@ from torch import Tensor
 from bertforge.files.errors import UserError
 from bertforge.files.hub import ModelSource
 from bertforge.files.keys import differences
+from bertforge.kernels.fp8.operands import WIDTH_MULTIPLE
 from bertforge.model import huggingface
 from bertforge.model.config import ModelConfig
 from bertforge.model.families.catalogue import family_keys, with_keys
@@ -136,12 +137,37 @@ class Plan:
                     f"{prefix}warmup_steps={warmup_steps} is more than the {phase.steps:,} steps that there are, so "
                     "the learning rate would never reach its peak. Lower it, or train for longer."
                 )
+        if self.settings.precision == "fp8":
+            self._check_fp8()
         check_overrides(self.settings)
         check_wandb(self.settings.wandb)
+
+    def _check_fp8(self) -> None:
+        if "encoder." in self.frozen:
+            raise UserError("precision=fp8 is for layers that train, and freeze=true trains none. Use precision=bf16.")
+        if (self.first_fp8_layer or 0) >= self.config.layers:
+            raise UserError(
+                f"bf16_layers={self.first_fp8_layer} leaves none of the model's {self.config.layers} layers in FP8. "
+                "Lower it, or use precision=bf16."
+            )
+        for name in ("hidden", "intermediate"):
+            if (width := getattr(self.config, name)) % WIDTH_MULTIPLE:
+                raise UserError(
+                    f"precision=fp8 needs widths that are multiples of {WIDTH_MULTIPLE}, and model.{name} is {width}. "
+                    f"{'Use' if self.init else 'Change it, or use'} precision=bf16."
+                )
 
     @property
     def last_step(self) -> int:
         return self.phases[-1].last_step
+
+    @property
+    def first_fp8_layer(self) -> int | None:
+        """None if none is in FP8. A trained model's first layers suffer most from the rounding: see docs/results.md."""
+        if self.settings.precision != "fp8":
+            return None
+        usual = self.config.layers // 3 if self.init else 0
+        return usual if self.settings.bf16_layers is None else self.settings.bf16_layers
 
     @property
     def is_sized(self) -> bool:
@@ -156,8 +182,10 @@ class Plan:
         return last.steps_before + last.schedule.steps_before_decay(last.steps) or None
 
     def describe_stages(self) -> list[str]:
-        """What changes during the run, besides the phases' rows and rates."""
+        """What differs between the layers or changes during the run, besides the phases' rows and rates."""
         lines = []
+        if self.first_fp8_layer:
+            lines.append(f"the first {self.first_fp8_layer} of {self.config.layers} layers stay in bf16 (bf16_layers)")
         if theta := family_keys(self.config).get("model.global_theta"):
             first = f"{self.short_theta:,.0f} in phase 1, and then " if self.short_theta else ""
             lines.append(f"the global layers' RoPE theta is {first}{theta:,.0f}")

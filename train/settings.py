@@ -186,7 +186,9 @@ class MachineSettings:
     device: str = key("auto", "auto takes GPUs if there are any", choices=("auto", "cuda", "cpu"))
     nproc: int | None = key(None, "local ranks to start; null is one per GPU, or one on a CPU", least=1, most=256)
     precision: str = key(
-        "auto", "auto is bf16, fp16 before A100, fp32 on a CPU", choices=("auto", "bf16", "fp16", "fp32")
+        "auto",
+        "auto is bf16, fp16 before A100, fp32 on a CPU; fp8 is bf16 with the layers' products in FP8",
+        choices=("auto", "bf16", "fp16", "fp32", "fp8"),
     )
     tune: str = key("auto", "time kernels and micro-batch sizes first; auto does so on a GPU", choices=_TUNE)
 
@@ -215,6 +217,9 @@ class TrainSettings(MachineSettings):
     kernels: str = key("auto", "auto is Triton on a GPU and PyTorch on a CPU", choices=("auto", "triton", "torch"))
     kernel_fallback: bool | None = key(
         None, "if Triton fails its check, kernels=auto goes on with PyTorch; null is true on one node only"
+    )
+    bf16_layers: int | None = key(
+        None, "with precision=fp8, so many first layers stay in bf16; null is none, or with init a third", least=0
     )
     activation_checkpointing: bool = key(False, "run each layer twice, to save most of the activations' memory")
     micro_batch_tokens: int | None = key(

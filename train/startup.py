@@ -23,6 +23,7 @@ from bertforge.train.probing.prober import Prober
 from bertforge.train.run_folder import RunFolder
 from bertforge.train.settings import PretrainSettings
 from bertforge.train.tuning.choice import Choice, choose, is_tuned
+from bertforge.train.tuning.fp8_trial import prove_fp8
 from bertforge.train.tuning.tuner import Job
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ def choose_kernels(
     kernels = select_for_all(settings.kernels, workloads, ranks.device, may_fall_back, ranks.first_problem)
     if ranks.device.type == "cpu":
         hardware.keep_freed_memory()
-    compute = hardware.ComputeSetup(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing)
+    fp8 = settings.precision == "fp8"
+    compute = hardware.ComputeSetup(ranks.device.type, dtype, kernels.name, settings.activation_checkpointing, fp8)
     phases = [phase for phase in plan.phases if phase.last_step > steps_done]
     for phase in phases:
         phase.objective.prepare(kernels, ranks.device, dtype)
@@ -82,6 +84,9 @@ def choose_kernels(
     ]
     stored = folder.read_tunings() if ranks.is_rank_zero else []
     choices = choose(jobs, kernels, is_tuned(settings.tune, ranks), stored, ranks)
+    if fp8 and ranks.device.type == "cuda":
+        for job, choice in zip(jobs, choices, strict=True):
+            prove_fp8(job, choice.kernels, choice.micro_batch_tokens, ranks)
     return kernels, dict(zip(phases, choices, strict=True))
 
 

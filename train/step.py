@@ -10,6 +10,7 @@ from bertforge.kernels.sequences import to_device
 from bertforge.train.data.order import RankBatch
 from bertforge.train.distributed.engine import Engine
 from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.distributed.shared_scales import Fp8Losses
 from bertforge.train.objectives.objective import Loss, Metrics
 
 
@@ -19,6 +20,7 @@ class StepResult:
     grad_norm: float | None  # None if it was not finite, and the update was skipped
     counts: list[int]  # for each loss, how many predictions the whole batch has
     flags: list[bool]  # for each flag, whether some rank raised it
+    fp8_losses: Fp8Losses | None
 
 
 def train_step(
@@ -36,15 +38,17 @@ def train_step(
     sums = torch.zeros(2 * len(batch.counts), dtype=torch.float64, device=ranks.device)
 
     engine.model.train()
-    for index, micro_batch in enumerate(batch.micro_batches, 1):
-        ranks.note_progress()
-        losses, correct = objective.loss_sums(engine.model, engine.kernels, micro_batch, ranks.device)  # forward
-        engine.accumulate((losses * loss_weights).sum(), is_last=index == len(batch.micro_batches))  # backward
-        sums += torch.cat([losses.detach(), correct])
+    with engine.passes():
+        for index, micro_batch in enumerate(batch.micro_batches, 1):
+            ranks.note_progress()
+            losses, correct = objective.loss_sums(engine.model, engine.kernels, micro_batch, ranks.device)  # forward
+            engine.accumulate((losses * loss_weights).sum(), is_last=index == len(batch.micro_batches))  # backward
+            sums += torch.cat([losses.detach(), correct])
 
     # All that the host needs comes back with the update, so that it waits for the device only once a step.
     from_host = to_device(np.array([*batch.counts, *flags()], np.float64), ranks.device)
     grad_norm, totals = engine.update(lr, torch.cat([sums, from_host]))
     loss_sums, hits, counts, votes = np.split(totals, len(batch.counts) * np.arange(1, 4))
     metrics = objective.metrics(loss_sums.tolist(), hits.tolist(), counts.tolist())
-    return StepResult(metrics, grad_norm, counts.astype(int).tolist(), (votes > 0).tolist())
+    fp8_losses = engine.fp8.losses if engine.fp8 else None
+    return StepResult(metrics, grad_norm, counts.astype(int).tolist(), (votes > 0).tolist(), fp8_losses)

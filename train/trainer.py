@@ -154,10 +154,14 @@ class Trainer:
                 update = {"grad_norm": result.grad_norm, "lr": lr, "skipped_steps": skipped, "tokens": state.tokens}
                 if unigram_loss is not None:
                     update["unigram_loss"] = unigram_loss
+                if result.fp8_losses:
+                    update |= result.fp8_losses.metrics
                 cost = {"gpu_hours": self._spending.gpu_hours, "hours_left": speed.hours_left}
                 self.tracker.record_training(state.step, result.metrics | update | speed.report() | cost)
             self.tracker.count_step()
         state.health.note_update(state.step, result.grad_norm is None, self._engine.scales_loss, settings.health)
+        if result.fp8_losses and result.grad_norm is not None:
+            state.health.note_fp8(state.step, result.fp8_losses)
         to_beat, rows_are_short = unigram_loss if masked_tokens else None, self.plan.has_short_rows(state.step)
         state.health.note_metrics(state.step, result.metrics, to_beat, settings.health, rows_are_short)
 
@@ -207,7 +211,7 @@ class Trainer:
         for phase, choice in self.choices.items():
             objective, max_tokens = phase.objective, choice.micro_batch_tokens
             engine.use(choice.kernels)
-            with hardware.explaining_out_of_memory(max_tokens):
+            with hardware.explaining_out_of_memory(max_tokens), engine.passes():
                 micro_batch = objective.largest_micro_batch(-(-phase.batch_size // ranks.size), max_tokens)
                 losses, _ = objective.loss_sums(engine.model, engine.kernels, micro_batch, ranks.device)
                 engine.accumulate(losses.sum() * 0, is_last=False)  # adds nothing to the first step's gradient
@@ -283,6 +287,7 @@ class Trainer:
             settings.clip_norm,
             plan.has_pairs,
             settings.deepspeed,
+            plan.first_fp8_layer,
         )
         self._engine.restore(WEIGHTS, weights)  # DeepSpeed made its fp32 copy from the rounded model
         self.state = TrainingState(longest_trained=plan.init.longest_trained if plan.init else 0)

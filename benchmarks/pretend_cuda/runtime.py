@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
 
 from benchmarks.pretend_cuda.tensors import DeviceMode, is_on_device, note_wait, on_host, pin
 from benchmarks.quick_interpreter import enable_quick_interpreter
@@ -65,10 +66,10 @@ def _convert_parameters(module: torch.nn.Module, convert: Callable[[Any], Any]) 
 
 def _launching_on_the_host(launch: Callable[..., Any]) -> Callable[..., Any]:
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(torch.is_tensor(value) and not is_on_device(value) for value in (*args, *kwargs.values())):
+        if any(torch.is_tensor(value) and not is_on_device(value) for value in tree_leaves((args, kwargs))):
             raise RuntimeError(f"the kernel {kernel.fn.__name__} was given a tensor on the CPU")
         with _disable_current_modes():
-            return launch(kernel, *map(on_host, args), **kwargs)
+            return launch(kernel, *tree_map(on_host, args), **kwargs)
 
     return run
 

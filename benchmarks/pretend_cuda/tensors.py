@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.pretend_cuda.fp8_rules import check_fp8_product
+
 CUDA = torch.device("cuda", 0)
 aten = torch.ops.aten
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -104,6 +106,8 @@ def _compute(operation: Any, args: tuple, kwargs: dict) -> Any:
     """With stand-ins for what only CUDA has."""
     if operation is aten.addmm.dtype_out:
         return torch.addmm(args[0], args[1].float(), args[2].float(), out=kwargs["out"])
+    if operation.overloadpacket is aten._scaled_mm:
+        check_fp8_product(operation, args, kwargs)
     if operation in _PRODUCTS and all(factor.dtype == torch.bfloat16 for factor in args):
         # As a GPU sums them. Most CPUs would take many times as long in bf16.
         return operation(*(factor.float() for factor in args), **kwargs).bfloat16()

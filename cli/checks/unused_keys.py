@@ -25,6 +25,8 @@ def _in_training(settings: TrainSettings) -> Iterator[Unused]:
         yield ["decay_power"], f"schedule={settings.schedule} has no power", "Set schedule=polynomial."
     if settings.kernels != "auto":
         yield ["kernel_fallback"], f"kernels={settings.kernels} never falls back", "Set kernels=auto."
+    if settings.precision != "fp8":
+        yield ["bf16_layers"], "no layer is in FP8", "Set precision=fp8."
 
 
 def _in_finetuning(settings: FinetuneSettings) -> Iterator[Unused]:

@@ -1,5 +1,5 @@
 # @package _global_
-# Warner et al., for Base: short rows, long rows, then the decay. docs/guides/pretraining.md says where ours differs.
+# Warner et al., for Base: short rows, long rows, then the decay. docs/guides/modernbert.md says where ours differs.
 defaults:
   - override /optimizer: stableadamw
 

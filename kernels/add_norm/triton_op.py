@@ -26,7 +26,7 @@ _BACKWARD_PROGRAMS = 1024  # nearly eight per multiprocessor of an H100; each wr
 
 @triton.jit(do_not_specialize=_VARYING)
 def add_norm_forward(
-    Residual: tl.tensor, Branch: tl.tensor, Weight: tl.tensor, Total: tl.tensor, Out: tl.tensor, Fp8: Any,
+    Residual: tl.tensor, Branch: tl.tensor, Weight: tl.tensor, Total: tl.tensor, Out: tl.tensor, Fp8: tl.tuple,
     Statistics: tl.tensor, eps: tl.tensor,
     tokens: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DROPOUT: tl.constexpr,
@@ -61,7 +61,7 @@ def add_norm_forward(
 @triton.jit(do_not_specialize=_VARYING)
 def add_norm_backward(
     DTotal: tl.tensor, DOut: tl.tensor, Total: tl.tensor, Statistics: tl.tensor, Weight: tl.tensor,
-    DResidual: tl.tensor, DBranch: tl.tensor, Fp8: Any, PartialSums: tl.tensor,
+    DResidual: tl.tensor, DBranch: tl.tensor, Fp8: tl.tuple, PartialSums: tl.tensor,
     tokens: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DROPOUT: tl.constexpr,
 ) -> None:  # fmt: skip

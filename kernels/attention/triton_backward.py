@@ -9,8 +9,6 @@ none either.
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -41,8 +39,9 @@ def _store_column_sums(
 
 @triton.jit
 def _store_gradient(
-    DQKV: tl.tensor, Fp8: Any, start: tl.tensor, at: tl.tensor, tile: tl.tensor, inside: tl.tensor, TYPE: tl.constexpr
-) -> None:
+    DQKV: tl.tensor, Fp8: tl.tuple, start: tl.tensor, at: tl.tensor, tile: tl.tensor, inside: tl.tensor,
+    TYPE: tl.constexpr,
+) -> None:  # fmt: skip
     """Into the one of DQKV and Fp8 that is not None."""
     if Fp8 is None:
         tl.store(DQKV + start + at, tile, inside)
@@ -52,7 +51,8 @@ def _store_gradient(
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_backward_queries(
-    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: Any, LogSums: tl.tensor, Deltas: tl.tensor,
+    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: tl.tuple,
+    LogSums: tl.tensor, Deltas: tl.tensor,
     BiasSums: tl.tensor, Rotation: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
@@ -107,7 +107,7 @@ def attention_backward_queries(
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_backward_keys(
-    QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: Any, LogSums: tl.tensor, Deltas: tl.tensor,
+    QKV: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: tl.tuple, LogSums: tl.tensor, Deltas: tl.tensor,
     BiasSums: tl.tensor, Rotation: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,
@@ -171,7 +171,7 @@ def attention_backward_keys(
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_backward_whole(
-    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: Any, LogSums: tl.tensor,
+    QKV: tl.tensor, Out: tl.tensor, DOut: tl.tensor, DQKV: tl.tensor, Fp8: tl.tuple, LogSums: tl.tensor,
     BiasSums: tl.tensor, Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,

@@ -6,8 +6,6 @@ In the plain loop it would cause a spill on the A100.
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -27,7 +25,7 @@ from bertforge.kernels.fp8.triton_op import record, store_rows
 
 @triton.jit(do_not_specialize=VARYING)
 def attention_forward(
-    QKV: tl.tensor, Out: tl.tensor, Fp8: Any, LogSums: tl.tensor,
+    QKV: tl.tensor, Out: tl.tensor, Fp8: tl.tuple, LogSums: tl.tensor,
     Offsets: tl.tensor, Masks: tl.tensor, mask_tiles: tl.tensor,
     tokens: tl.tensor, tiles: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr,

@@ -54,6 +54,7 @@ def multiply(
     if not left.numel():
         return left.new_zeros(len(left), len(right), dtype=dtype)
     scales = left_scale[0], right_scale[0]
+    bias = None if bias is None else bias.clone()  # in DeepSpeed's flat buffer, it is not aligned as cuBLAS assumes
     return torch._scaled_mm(left, right.T, *scales, bias=bias, out_dtype=dtype, use_fast_accum=sums_fast)
 
 

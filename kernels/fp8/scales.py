@@ -34,8 +34,11 @@ class Measurements(NamedTuple):
 
 class Scales:
     def __init__(
-        self, matrices: Mapping[str, Matrix], casts: Casts, device: torch.device, keeps_weights: bool = True
-    ) -> None:
+        self, matrices: Mapping[str, Matrix], casts: Casts, device: torch.device,
+        keeps_weights: bool = True, loss_factor: int = 1,
+    ) -> None:  # fmt: skip
+        """The backward pass is of the loss times `loss_factor`. `peaks` are kept without it, so that it may change."""
+        self._factors = np.array([1, 1, loss_factor])
         self.names, self._matrices, self._device = list(matrices), list(matrices.values()), device
         self.peaks = np.zeros((len(matrices), len(FORMATS)))  # 0 until a step has measured one
         self._statistics = torch.zeros(*self.peaks.shape, SLOTS, 4, dtype=torch.int64, device=device)
@@ -49,7 +52,7 @@ class Scales:
     def step(self) -> Iterator[None]:
         """Around a step's forward and backward passes. Outside it, the model multiplies in its own type."""
         peak_from = torch.tensor([format.peak_from for format in FORMATS.values()], device="cpu")
-        on_host = scales_for(torch.from_numpy(self.peaks).float(), peak_from)
+        on_host = scales_for(torch.from_numpy(self.peaks * self._factors).float(), peak_from)
         scales = to_device(on_host.numpy(), self._device).flatten(0, 1).unbind()
         operands = (operand for own in self._operands for operand in own)
         for operand, scale, peak in zip(operands, scales, self.peaks.flat, strict=True):
@@ -79,4 +82,4 @@ class Scales:
     def update(self, peaks: np.ndarray) -> None:
         """With a step's peaks over all ranks. One that is zero or not finite says nothing of the next step's."""
         is_telling = np.isfinite(peaks) & (peaks > 0)
-        self.peaks = np.where(is_telling, np.maximum(peaks, self.peaks * _DECAY), self.peaks)
+        self.peaks = np.where(is_telling, np.maximum(peaks / self._factors, self.peaks * _DECAY), self.peaks)

@@ -23,17 +23,25 @@ _E4M3_LARGEST, _E4M3_VANISHING = tl.constexpr(E4M3.largest), tl.constexpr(E4M3.v
 _E5M2_LARGEST, _E5M2_VANISHING = tl.constexpr(E5M2.largest), tl.constexpr(E5M2.vanishing)
 
 
-class Target(NamedTuple):
-    """A copy, as a kernel's argument."""
-
+class _Rows(NamedTuple):
     rows: Tensor
-    columns: Tensor | None
     scale: Tensor
     statistics: Tensor
 
 
-def target(copy: Fp8Copy | None) -> Target | None:
-    return None if copy is None else Target(copy.rows, copy.columns, copy.scale, copy.operand.statistics)
+class _BothWays(NamedTuple):
+    rows: Tensor
+    scale: Tensor
+    statistics: Tensor
+    columns: Tensor
+
+
+def target(copy: Fp8Copy | None) -> _Rows | _BothWays | None:
+    """The copy as a kernel's argument. There are two kinds, as Triton 3.6 takes no None in a tuple."""
+    if copy is None:
+        return None
+    rows = _Rows(copy.rows, copy.scale, copy.operand.statistics)
+    return rows if copy.columns is None else _BothWays(*rows, copy.columns)
 
 
 def tiles_down(tokens: int) -> int:
@@ -62,42 +70,45 @@ def locate_tile(
 
 
 @triton.jit
-def to_fp8(Fp8: Any, x: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, Any]:
+def to_fp8(Fp8: tl.tuple, x: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tuple]:
     """(x in FP8 and zero where not inside, each element's part in the statistics). The GPU's conversion saturates."""
     FORMAT: tl.constexpr = Fp8.rows.dtype.element_ty
-    LARGEST: tl.constexpr = _E4M3_LARGEST if FORMAT == tl.float8e4nv else _E5M2_LARGEST
-    VANISHING: tl.constexpr = _E4M3_VANISHING if FORMAT == tl.float8e4nv else _E5M2_VANISHING
+    LARGEST: tl.constexpr = _E4M3_LARGEST if FORMAT.is_fp8e4nv() else _E5M2_LARGEST
+    VANISHING: tl.constexpr = _E4M3_VANISHING if FORMAT.is_fp8e4nv() else _E5M2_VANISHING
     scaled = tl.where(inside, x.to(tl.float32) * tl.load(Fp8.scale + 1), 0.0)
     magnitudes = tl.abs(scaled)
     underflowed = (magnitudes > 0) & (magnitudes <= VANISHING)
-    return scaled.to(FORMAT), (magnitudes, (magnitudes > LARGEST).to(tl.int32), underflowed.to(tl.int32))
+    return scaled.to(FORMAT), (magnitudes, tl.where(magnitudes > LARGEST, 1.0, 0.0), tl.where(underflowed, 1.0, 0.0))
 
 
 @triton.jit
-def no_statistics(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
-    counts = tl.zeros([ROWS, COLUMNS], tl.int32)
-    return counts.to(tl.float32), counts, counts
+def no_statistics(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    zeros = tl.zeros([ROWS, COLUMNS], tl.float32)
+    return zeros, zeros, zeros
 
 
 @triton.jit
-def merge(statistics: Any, more: Any) -> Any:
+def merge(statistics: tl.tuple, more: tl.tuple) -> tl.tuple:
     """Element by element, so that a loop need not wait for all its threads."""
     return tl.maximum(statistics[0], more[0]), statistics[1] + more[1], statistics[2] + more[2]
 
 
 @triton.jit
-def record(Fp8: Any, statistics: Any) -> None:
+def record(Fp8: tl.tuple, statistics: tl.tuple) -> None:
     """Integer maxima and sums do not depend on the programs' order, so results repeat."""
     Slot = Fp8.statistics + tl.program_id(0) % _SLOTS * 4
-    peak = tl.max(statistics[0]) * tl.load(Fp8.scale)
-    saturated, underflowed = tl.sum(statistics[1]), tl.sum(statistics[2])
+    LARGEST: tl.constexpr = _E4M3_LARGEST if Fp8.rows.dtype.element_ty.is_fp8e4nv() else _E5M2_LARGEST
+    largest = tl.max(statistics[0])
+    peak = largest * tl.load(Fp8.scale)
+    underflowed = tl.sum(statistics[2])
     tl.atomic_max(Slot + _PEAK, peak.to(tl.int32, bitcast=True).to(tl.int64), sem="relaxed")
-    tl.atomic_add(Slot + _SATURATED, saturated.to(tl.int64), saturated > 0, sem="relaxed")
+    if largest > LARGEST:
+        tl.atomic_add(Slot + _SATURATED, tl.sum(statistics[1]).to(tl.int64), sem="relaxed")
     tl.atomic_add(Slot + _UNDERFLOWED, underflowed.to(tl.int64), underflowed > 0, sem="relaxed")
 
 
 @triton.jit
-def store_rows(Fp8: Any, at: tl.tensor, x: tl.tensor, inside: tl.tensor) -> Any:
+def store_rows(Fp8: tl.tuple, at: tl.tensor, x: tl.tensor, inside: tl.tensor) -> tl.tuple:
     """Returns the statistics, which are yet to be recorded."""
     values, statistics = to_fp8(Fp8, x, inside)
     tl.store(Fp8.rows + at, values, inside)
@@ -106,7 +117,7 @@ def store_rows(Fp8: Any, at: tl.tensor, x: tl.tensor, inside: tl.tensor) -> Any:
 
 @triton.jit
 def store_tile(
-    Fp8: Any, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, padded: tl.tensor,
+    Fp8: tl.tuple, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, padded: tl.tensor,
     WIDTH: tl.constexpr, FIRST: tl.constexpr = 0, STRIDE: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """Both ways round. If the copy is STRIDE wide, these WIDTH columns are those from FIRST on."""
@@ -118,7 +129,7 @@ def store_tile(
 
 @triton.jit(do_not_specialize=["tokens"])
 def fp8_cast(
-    X: tl.tensor, Fp8: Any, tokens: tl.tensor, padded: tl.tensor,
+    X: tl.tensor, Fp8: tl.tuple, tokens: tl.tensor, padded: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = locate_tile(tokens, WIDTH, ROWS, COLUMNS)

@@ -61,7 +61,7 @@ def geglu_backward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def geglu_forward_fp8(
-    X: tl.tensor, Fp8: Any, tokens: tl.tensor, padded: tl.tensor,
+    X: tl.tensor, Fp8: tl.tuple, tokens: tl.tensor, padded: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = locate_tile(tokens, WIDTH, ROWS, COLUMNS)
@@ -73,7 +73,7 @@ def geglu_forward_fp8(
 
 @triton.jit(do_not_specialize=["tokens"])
 def geglu_backward_fp8(
-    DOut: tl.tensor, X: tl.tensor, Fp8: Any, tokens: tl.tensor, padded: tl.tensor,
+    DOut: tl.tensor, X: tl.tensor, Fp8: tl.tuple, tokens: tl.tensor, padded: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = locate_tile(tokens, WIDTH, ROWS, COLUMNS)

@@ -70,7 +70,7 @@ def _backward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _forward_fp8(
-    X: tl.tensor, Bias: tl.tensor, Fp8: Any, tokens: tl.tensor, padded: tl.tensor,
+    X: tl.tensor, Bias: tl.tensor, Fp8: tl.tuple, tokens: tl.tensor, padded: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = locate_tile(tokens, WIDTH, ROWS, COLUMNS)
@@ -82,7 +82,7 @@ def _forward_fp8(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _backward_fp8(
-    DOut: tl.tensor, X: tl.tensor, Bias: tl.tensor, Fp8: Any, PartialSums: tl.tensor,
+    DOut: tl.tensor, X: tl.tensor, Bias: tl.tensor, Fp8: tl.tuple, PartialSums: tl.tensor,
     tokens: tl.tensor, padded: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = locate_tile(tokens, WIDTH, ROWS, COLUMNS)

@@ -28,7 +28,7 @@ _BACKWARD_PROGRAMS = 512  # a few per multiprocessor; each writes three rows of 
 @triton.jit(do_not_specialize=_VARYING)
 def _forward(
     X: tl.tensor, InputBias: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Bias: tl.tensor,
-    Out: tl.tensor, Fp8: Any, Normalized: tl.tensor, InverseDeviations: tl.tensor, eps: tl.tensor,
+    Out: tl.tensor, Fp8: tl.tuple, Normalized: tl.tensor, InverseDeviations: tl.tensor, eps: tl.tensor,
     tokens: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DROPOUT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -62,7 +62,7 @@ def _forward(
 @triton.jit(do_not_specialize=_VARYING)
 def _backward(
     DOut: tl.tensor, DFromProduct: tl.tensor, Normalized: tl.tensor, InverseDeviations: tl.tensor, Weight: tl.tensor,
-    DX: tl.tensor, Fp8: Any, DResidual: tl.tensor, PartialSums: tl.tensor,
+    DX: tl.tensor, Fp8: tl.tuple, DResidual: tl.tensor, PartialSums: tl.tensor,
     tokens: tl.tensor, seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DROPOUT: tl.constexpr,
 ) -> None:  # fmt: skip

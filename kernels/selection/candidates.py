@@ -69,16 +69,20 @@ def _with_flash() -> dict[str, Callable[..., Any]]:
     return {"attend": plain, "rotary_attend": rotary, LOCAL: rotary}
 
 
-def candidates_for(kernels: Kernels, work: Workload, seq_len: int, device: torch.device) -> Candidates:
+def candidates_for(
+    kernels: Kernels, work: Workload, seq_len: int, device: torch.device, fp8: bool = False
+) -> Candidates:
     """With PyTorch's set, as for kernels=torch, there is nothing else to choose."""
     operations = [name for name in work.checked if name != "layer_norm"]
     candidates = {name: [Candidate(kernels.name, function_of(kernels, name))] for name in operations}
     if kernels.name == "triton":
         flash = _with_flash() if device.type == "cuda" and work.dtype.itemsize == 2 else {}
         for name, variants in _triton_variants(kernels, work, seq_len).items():
-            if name in flash:
-                variants.insert(0, Candidate("torch flash", flash[name]))
-            candidates[name] += [Candidate("torch", function_of(TORCH, name)), *variants]
+            # Candidates are timed in 16 bits, which would hide that PyTorch's leave the casts to passes of their own.
+            if not fp8 or name == "cross_entropy":
+                candidates[name].append(Candidate("torch", function_of(TORCH, name)))
+                candidates[name] += [Candidate("torch flash", flash[name])] if name in flash else []
+            candidates[name] += variants
     return candidates
 
 

@@ -11,7 +11,8 @@ from bertforge.files.errors import UserError
 _SLURM_GPU_VARIABLES = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 DEVICE_FILES = Path("/dev")
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The model's type at each precision. FP8 is only for the operands of some products.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def _sign_of_a_gpu() -> str | None:

@@ -72,7 +72,7 @@ class CheckResult:
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Leaves PyTorch's generators as they were."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         torch.manual_seed(seed)
@@ -84,7 +84,7 @@ def describe_failure(failure: Exception) -> str:
     return f"could not run ({type(failure).__name__}: {lines[-1][:200]})"
 
 
-def _judge(name: str, tolerance: float, compute: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> CheckResult:
+def judge(name: str, tolerance: float, compute: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> CheckResult:
     """`compute` gives (actual, expected)."""
     try:
         errors = [
@@ -150,7 +150,7 @@ class Case:
         self._name = OPERATIONS[operation] + (" with dropout" if dropout else "")
         self.dropout = dropout
         lengths = np.minimum([1, 17, 64, 0, longest], longest)
-        with _seeded(0, device):
+        with seeded(0, device):
             self._arguments = random_arguments(operation, work, lengths, 33, dropout, device)
         if not has_branch:
             self._name, self._arguments[1] = f"{self._name} with no branch", None
@@ -162,11 +162,11 @@ class Case:
             for value in self._arguments
         ]
         # A kernel may skip work, and so be another variant, when nothing needs a gradient.
-        with _seeded(1, self._device), torch.no_grad():
+        with seeded(1, self._device), torch.no_grad():
             inferred = function(*arguments)
-        with _seeded(1, self._device):
+        with seeded(1, self._device):
             outputs = function(*arguments)
-        with _seeded(2, self._device):
+        with seeded(2, self._device):
             reached = needing_gradients(outputs)
             d_outputs = [torch.randn(one.shape, device=one.device).to(self._dtype).to(one.dtype) for one in reached]
             gradients = torch.autograd.grad(reached, needing_gradients(arguments), d_outputs)
@@ -178,7 +178,7 @@ class Case:
 
     def check(self, function: Callable[..., Any]) -> CheckResult:
         tolerance = TOLERANCES[self._dtype]
-        return _judge(self._name, tolerance, lambda: (self._results(function, self._dtype), self._expected))
+        return judge(self._name, tolerance, lambda: (self._results(function, self._dtype), self._expected))
 
 
 def cases_of(operation: str, work: Workload, device: torch.device, longest: int = LONGEST) -> list[Case]:
@@ -196,7 +196,7 @@ def _lamb_results(
     lamb: Callable[[LambStep], None], dtype: torch.dtype, model_dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
     segments = Segments([slice(0, 3), slice(3, 70_001), slice(70_010, 70_500)], [2, 0, 1], 3, device)
-    with _seeded(0, device):
+    with seeded(0, device):
         state = list(torch.randn(4, 70_512, device=device).to(dtype))
     weights, _, exp_avg, exp_avg_sq = state
     exp_avg_sq.square_()
@@ -213,21 +213,21 @@ def _lamb_results(
 def check_lamb(kernels: Kernels, model_dtype: torch.dtype, device: torch.device) -> CheckResult:
     actual = partial(_lamb_results, kernels.lamb, torch.float32, model_dtype, device)
     expected = partial(_lamb_results, REFERENCE.lamb, torch.float64, model_dtype, device)
-    return _judge("LAMB", TOLERANCES[torch.float32], lambda: (actual(), expected()))
+    return judge("LAMB", TOLERANCES[torch.float32], lambda: (actual(), expected()))
 
 
 def check_summed_product(dtype: torch.dtype, device: torch.device) -> CheckResult:
     """To fp32's tolerance, since nothing may be rounded to 16 bits on the way."""
 
     def compute() -> tuple[list[Tensor], list[Tensor]]:
-        with _seeded(0, device):
+        with seeded(0, device):
             total, d_out, x = (torch.randn(shape, device=device) for shape in ((96, 64), (201, 96), (201, 64)))
         d_out, x = d_out.to(dtype), x.to(dtype)
         expected = total + d_out.double().T @ x.double()
         add_product(total, d_out.T, x)
         return [total], [expected]
 
-    return _judge("products summed into fp32", TOLERANCES[torch.float32], compute)
+    return judge("products summed into fp32", TOLERANCES[torch.float32], compute)
 
 
 def check_operations(kernels: Kernels, work: Workload, device: torch.device) -> list[CheckResult]:

@@ -28,7 +28,9 @@ def test_parts_run_one_after_another_add_up_to_the_whole_at_toy_size(forked_pyth
     assert len(results["pretrain"]["profile of a step at 32"]["top"]) == 30
     assert len(read_metrics(tmp_path / "pretrain")) == 6 and (tmp_path / "pretrain/tuning.json").exists()
     assert not list(tmp_path.rglob("*.safetensors"))
-    assert len(results["learning"]["runs"]) == 4 and sum("TFLOP/s, " in title for title in results["products"]) == 12
+    assert "FP8 pretrain at 16: " in printed and "times the headline" in printed and "learning, FP8: " in printed
+    assert "fp8_saturated" in read_metrics(tmp_path / "fp8")[-1] and results["products"]["tflops in FP8"] > 0
+    assert len(results["learning"]["runs"]) == 5 and sum("TFLOP/s, " in title for title in results["products"]) == 12
     for title, rivals in (results["kernels"] | results["micro-step"]).items():
         if isinstance(rivals, dict):  # flash and cudnn exist only on a GPU
             assert all(own.get("ms") for name, own in rivals.items() if name not in ("flash", "cudnn")), title

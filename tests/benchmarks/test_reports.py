@@ -21,6 +21,9 @@ def test_the_kernels_compile_within_their_limits(options, cards):
     for kernel in ("attention_backward_keys ", "attention_backward_keys_local", "rotary_turn"):
         assert all(kernel in table for table in tables)
     assert "all within limits" in printed
+    for kernel in ("fp8_cast", "fp8_transpose", "layer_norm_backward_fp8", "gelu_forward_fp8", "attention_forward_fp8"):
+        assert all((kernel in table) != table.startswith("80") for table in tables)
+    assert len(re.findall(r"Large +length \d+ +moved \+0\.[3-5]", printed)) == 2, "FP8's bytes are counted"
     # The count of attention does see work and memory that are quadratic.
     short, long = re.findall(r"global PyTorch .* (\d+) FLOPs +(\d+) bytes", printed.replace(",", ""))
     assert int(long[0]) == 8 * int(short[0]) and int(long[1]) > 4 * int(short[1])
@@ -51,11 +54,12 @@ def test_the_kernels_compile_in_fp16_and_fp32_too(family, count):
         ({"serialized": True, "variant": "candidates"}, "serialized"),
         ({"kernel": "gelu_forward", "per_element": 26.1}, "26.1 instructions"),
         ({"kernel": "geglu_forward", "narrow": 24}, "24 loads and stores"),
+        ({"fp8_casts": ["cvt.rn.satfinite.e4m3x2.f16x2"]}, "does not round as the CPU does"),
     ],
 )
 def test_the_report_fails_past_a_limit(change, complaint):
     plain = {"variant": "v", "kernel": "attention_forward", "dropout": False, "loop": 100, "mma": "HGMMA"}
-    plain |= {"spilled": 0, "shared": 0, "async_loads": 4, "serialized": False}
+    plain |= {"spilled": 0, "shared": 0, "async_loads": 4, "serialized": False, "fp8_casts": []}
     (problem,) = kernel_report.broken_limits(90, [plain, plain | {"dropout": True} | change])
     assert complaint in problem
 
@@ -74,7 +78,7 @@ def test_the_report_fails_past_a_limit(change, complaint):
 def test_the_report_fails_past_a_limit_of_the_step(optimizer, change, complaint):
     sound = {"micro_step_waits": [], "update_waits": ["item"], "accumulation_bytes": 10, "update_bytes": 60}
     sound |= {"update_products": 60, "product_types": ["torch.bfloat16"]}
-    counts = dict.fromkeys(("lamb", "adamw", "muon"), sound) | {optimizer: sound | change}
+    counts = dict.fromkeys(("lamb", "adamw", "muon", "lamb, in FP8"), sound) | {optimizer: sound | change}
     (problem,) = kernel_report.broken_step_limits(counts)
     assert complaint in problem
 
@@ -93,6 +97,11 @@ def test_the_report_fails_past_a_models_bytes_a_token(change):
     traffic = {"BERT-Large": {"128": sound}, "ModernBERT-Large": {"1024": sound | change}}
     (problem,) = kernel_report.broken_traffic_limits(traffic)
     assert problem.startswith("ModernBERT-Large at length 1024")
+
+
+def test_the_report_fails_if_fp8_adds_too_many_bytes():
+    (problem,) = kernel_report.broken_fp8_limits({"BERT-Large": {"128": {"moved_mb": 0.6}, "512": {"moved_mb": 0.61}}})
+    assert "length 512: FP8 adds 0.61 MB" in problem
 
 
 def test_the_cpu_benchmark_gives_the_ratio_of_the_two_rates_that_it_prints(two_lengths):

@@ -4,7 +4,9 @@ usage: ranks.py COUNT FUNCTION JSON_ARGUMENTS
 """
 
 import dataclasses
+import itertools
 import json
+import logging
 import sys
 import time
 from contextlib import nullcontext
@@ -194,7 +196,7 @@ def late_third_batch(ranks, arguments, seconds):
 def _engine(plan, ranks, stage, dtype):
     torch.manual_seed(0)
     model, settings = PretrainingModel(plan.config), plan.settings
-    return Engine(model, ranks, settings.optimizer, stage, dtype, clip_norm=0, overrides=settings.deepspeed)
+    return Engine(model, ranks, settings.optimizer, stage, dtype, 0, True, settings.deepspeed, plan.first_fp8_layer)
 
 
 def gather(engine, ranks, kind):
@@ -233,6 +235,34 @@ def infinite_gradient(ranks, arguments, out):
             outcomes[f"{stage}/{dtype}"] = steps
     if ranks.is_rank_zero:
         Path(out).write_text(json.dumps(outcomes))
+
+
+def infinite_gradient_in_fp8(ranks, arguments, out):
+    """The second step has an infinite loss on the last rank, and a huge one on the others."""
+    plan = plan_of(arguments)
+    engine, objective = _engine(plan, ranks, 1, torch.bfloat16), plan.phases[0].objective
+    batch, sound = read_batch(objective.shards.train, np.arange(8), ranks, 10**9), engine.accumulate
+    train_step(engine, objective, batch, 1e-3, ranks)
+    before, factor = engine.counters()["fp8_peaks"], float("inf") if ranks.rank == ranks.size - 1 else 1e6
+    engine.accumulate = lambda loss, is_last: sound(loss * factor, is_last)
+    norm = train_step(engine, objective, batch, 1e-3, ranks).grad_norm
+    if ranks.is_rank_zero:
+        outcome = {"norm": norm, "peaks before": before, "peaks after": engine.counters()["fp8_peaks"]}
+        Path(out).write_text(json.dumps(outcome))
+
+
+def with_a_jump(ranks, arguments):
+    """In step 3 alone, the input of the last layer's MLP is 20 times as large."""
+    steps = itertools.count(1)
+
+    def jumping_step(engine, *rest):
+        if next(steps) == 3:
+            engine.model.encoder.layers[-1].attention_norm.weight.data *= 20  # until the update rewrites it
+        return train_step(engine, *rest)
+
+    trainer.train_step = jumping_step
+    logging.basicConfig(force=True)
+    jobs(ranks, [arguments])
 
 
 def with_overrides(ranks, arguments, cases, out):

@@ -67,6 +67,8 @@ def _modelled(
     }
     if slower := [setting for setting, is_set in is_slower.items() if is_set]:
         basis.append(f"With {' and '.join(slower)} the run will be slower than this.")
+    if settings.precision == "fp8":
+        basis.append("These are the hours of bf16. What FP8 gains is not counted until the run has measured it.")
     timings = estimate.estimate_timings(plan, machine, sizes)
     if probe:
         timings = dataclasses.replace(timings, probe=_probe_seconds(probe, machine))
@@ -131,6 +133,8 @@ def forecast(plan: Plan, folder: RunFolder, probe: Probe | None = None) -> Forec
     if gpu.lower() == "doctor" or gpu.endswith(".json"):
         return _from_doctor(plan, probe, Path(gpu).expanduser() if gpu.endswith(".json") else usual_path(), gpus)
     card = _card(gpu) if gpu else None
+    if card and settings.precision == "fp8":
+        hardware.require_fp8(card)
     speeds = _latest_speeds(plan, folder)
     if speeds and (not card or card is hardware.card_in(list(speeds.values())[-1]["device"])):
         return _from_own_metrics(plan, speeds, gpus)

@@ -12,7 +12,8 @@ def _compute_setup(plan: Plan, on_gpu: bool) -> hardware.ComputeSetup:
     dtype = DTYPES.get(settings.precision, torch.bfloat16 if on_gpu else torch.float32)
     usual_kernels = "triton" if on_gpu else "torch"
     kernels = usual_kernels if settings.kernels == "auto" else settings.kernels
-    return hardware.ComputeSetup("cuda" if on_gpu else "cpu", dtype, kernels, settings.activation_checkpointing)
+    device, fp8 = "cuda" if on_gpu else "cpu", settings.precision == "fp8"
+    return hardware.ComputeSetup(device, dtype, kernels, settings.activation_checkpointing, fp8)
 
 
 def micro_batch_tokens(plan: Plan, phase: Phase, on_gpu: bool, ranks: int, card: hardware.Card | None) -> int:

@@ -1,1 +1,1 @@
-"""`pretrain`, `finetune`, `export`, `doctor`, `report` and `sync`: from settings to a plan, and on to the trainer."""
+"""The commands that train, and those about their runs: from settings to a plan, and on to the trainer."""

@@ -12,7 +12,7 @@ from bertforge.files.errors import UserError
 from bertforge.kernels.selection.backend import load_triton, missing_build_tool, triton_obstacle
 from bertforge.kernels.selection.devices import DTYPES
 from bertforge.kernels.selection.self_check import check_kernels, check_summed_product
-from bertforge.kernels.sets import TORCH
+from bertforge.kernels.sets import TORCH, Kernels
 from bertforge.model.config import ModelConfig
 from bertforge.model.families.modernbert import ModernBertConfig
 from bertforge.train import hardware
@@ -24,6 +24,7 @@ from bertforge.train.distributed.ranks import Ranks
 from bertforge.train.objectives.masked_lm import MaskedLmLoss
 from bertforge.train.settings import DoctorSettings
 from bertforge.train.tuning.choice import SECONDS, is_tuned
+from bertforge.train.tuning.fp8_trial import compare_with_bf16
 from bertforge.train.tuning.record import MICRO_BATCH, Trial, fastest
 from bertforge.train.tuning.trials import seconds_of
 from bertforge.train.tuning.tuner import Job, Tuner
@@ -41,8 +42,20 @@ _CONFIGS = {
 _BATCHES = {"bert": ((128, 4096), (512, 2048)), "modernbert": ((1024, 1024), (8192, 128))}  # (length, rows) on a GPU
 
 
-def _examine(settings: DoctorSettings, device: torch.device) -> tuple[list[str], list[str]]:
+def _kernels_and_jobs(family: str, dtype: torch.dtype, ranks: Ranks) -> tuple[Kernels, list[Job]]:
+    """Pretraining on full rows, at each of the family's lengths."""
+    config = _CONFIGS[family, ranks.device.type]
+    kernels = TORCH if triton_obstacle(config.workload(dtype), ranks.device) else load_triton(ranks.device)
+    compute = hardware.ComputeSetup(ranks.device.type, dtype, kernels.name, recompute=False)
+    return kernels, [
+        Job(config, compute, MaskedLmLoss(seq_len, MASK_RATE), np.full(rows * ranks.size, seq_len))
+        for seq_len, rows in (_BATCHES[family] if ranks.device.type == "cuda" else ((32, 4),))
+    ]
+
+
+def _examine(settings: DoctorSettings, ranks: Ranks) -> tuple[list[str], list[str]]:
     """(findings, problems) of this rank."""
+    device = ranks.device
     findings: list[str] = []
     problems: list[str] = []
     tool = missing_build_tool()
@@ -59,6 +72,13 @@ def _examine(settings: DoctorSettings, device: torch.device) -> tuple[list[str],
                 (problems if check.problem else findings).append(str(check))
         check = check_summed_product(dtype, device)
         (problems if check.problem else findings).append(str(check))
+        if settings.precision == "fp8":
+            kernels, (job, *_) = _kernels_and_jobs(settings.family, dtype, ranks)
+            checks, speed = compare_with_bf16(job, kernels, hardware.MAX_TOKENS[device.type], ranks)
+            for check in checks:
+                (problems if check.problem else findings).append(str(check))
+            if speed:
+                findings.append(f"at length {job.loss.seq_len}, layers in FP8 run at {speed:.2f} times bf16's speed")
         import_deepspeed(device)
     except Exception as error:  # reporting a broken installation is this command's job
         problems.append(f"an import failed ({type(error).__name__}: {error})")
@@ -66,12 +86,10 @@ def _examine(settings: DoctorSettings, device: torch.device) -> tuple[list[str],
 
 
 def _tuning_table(family: str, dtype: torch.dtype, ranks: Ranks) -> tuple[list[str], dict[int, Trial | None]]:
-    """(the table, each length's fastest micro-batch). Measured afresh, for pretraining on full rows."""
-    config, on_gpu, best = _CONFIGS[family, ranks.device.type], ranks.device.type == "cuda", {}
-    kernels = TORCH if triton_obstacle(config.workload(dtype), ranks.device) else load_triton(ranks.device)
-    compute, lines = hardware.ComputeSetup(ranks.device.type, dtype, kernels.name, recompute=False), []
-    for seq_len, rows in _BATCHES[family] if on_gpu else ((32, 4),):
-        job = Job(config, compute, MaskedLmLoss(seq_len, MASK_RATE), np.full(rows * ranks.size, seq_len))
+    """(the table, each length's fastest micro-batch). Measured afresh."""
+    (kernels, jobs), lines, best = _kernels_and_jobs(family, dtype, ranks), [], {}
+    for job in jobs:
+        config, seq_len = job.config, job.loss.seq_len
         found = Tuner(job, kernels, ranks).tune(SECONDS)
         best[seq_len] = fastest(found.trials[MICRO_BATCH])
         lines.append(f"tuning for {config.layers} layers of width {config.hidden} at length {seq_len} (* is chosen)")
@@ -131,7 +149,7 @@ def run(settings: DoctorSettings, command: list[str]) -> None:
         if ranks is None:
             return
         device = f"{socket.gethostname()}: {hardware.device_name(ranks.device)}"
-        reports = ranks.all_gather((device, *_examine(settings, ranks.device)))
+        reports = ranks.all_gather((device, *_examine(settings, ranks)))
         is_sound = not any(problems for _, _, problems in reports)
         link, bandwidth = _all_reduce_bandwidth(ranks)
         table: list[str] = []

@@ -18,6 +18,7 @@ from bertforge.kernels.sets import Kernels
 from bertforge.model.config import ModelConfig
 from bertforge.model.encoder import Layer
 from bertforge.model.families.tensor_table import HfTensor
+from bertforge.model.fp8 import fp8_scales
 from bertforge.model.hf_names import hf_tensors
 from bertforge.model.huggingface import Model
 from bertforge.model.layers import use_kernels
@@ -25,6 +26,7 @@ from bertforge.train.distributed.deepspeed_config import COMMUNICATION_TYPE, dee
 from bertforge.train.distributed.flat_step import FlatStep
 from bertforge.train.distributed.partitions import locate_slices, take_flat_groups
 from bertforge.train.distributed.ranks import Ranks
+from bertforge.train.distributed.shared_scales import SharedScales
 from bertforge.train.optim.lamb import PartitionedLamb
 from bertforge.train.optim.muon import PartitionedMuon
 from bertforge.train.optim.stable_adamw import PartitionedStableAdamW
@@ -110,6 +112,7 @@ class Engine:
         clip_norm: float,
         has_pairs: bool = True,
         overrides: dict[str, Any] | None = None,
+        first_fp8_layer: int | None = None,
     ) -> None:
         deepspeed = import_deepspeed(ranks.device)
         if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
@@ -139,6 +142,11 @@ class Engine:
             self._flat = FlatStep(take_flat_groups(self._zero), self._optimizer, ranks, clip_norm, sent_as)
         self.model: torch.nn.Module = model if is_flat else self._zero
         self.updates = 0
+        self.fp8: SharedScales | None = None
+        if first_fp8_layer is not None:
+            keeps_weights, loss_factor = stage < 3, 1 if is_flat else ranks.size
+            scales = fp8_scales(model, ranks.device, first_fp8_layer, keeps_weights, loss_factor)
+            self.fp8 = SharedScales(scales, ranks)
 
         # Optimizers make their state at the first step, but a resume must fill it before that.
         for flat in self.layout.partitions:
@@ -160,6 +168,10 @@ class Engine:
         """From now on, in steps and in checkpoints. It may differ only in what is read at each pass: rotary thetas."""
         self.config = self._module.config = self._module.encoder.config = config
 
+    def passes(self) -> contextlib.AbstractContextManager[None]:
+        """Around a step's forward and backward passes. Outside it nothing is in FP8, and so validation is not."""
+        return self.fp8.scales.step() if self.fp8 else contextlib.nullcontext()
+
     def accumulate(self, loss: Tensor, is_last: bool) -> None:
         """Adds a micro-batch's gradient. The losses of all ranks' micro-batches must sum to the step's loss."""
         if self._flat:
@@ -175,6 +187,9 @@ class Engine:
         """
         for group in self._optimizer.param_groups:
             group["lr"], group["count"] = lr, self.updates + 1
+        asked_for = len(totals)
+        if self.fp8:
+            totals = torch.cat([totals, self.fp8.to_sum()])
         if self._flat:
             norm, summed = self._flat.update(totals)
         else:
@@ -182,7 +197,9 @@ class Engine:
             norm = float(self._zero.get_global_grad_norm()) if self._zero.was_step_applied() else math.nan
             summed = self._ranks.all_reduce(totals).tolist()
         self.updates += math.isfinite(norm)
-        return norm if math.isfinite(norm) else None, summed
+        if self.fp8:
+            self.fp8.update(summed[asked_for:], was_skipped=not math.isfinite(norm))
+        return norm if math.isfinite(norm) else None, summed[:asked_for]
 
     def partitions(self, kind: str) -> list[Tensor]:
         """This rank's flat fp32 WEIGHTS, or one of their MOMENTS."""
@@ -198,7 +215,7 @@ class Engine:
 
     def counters(self) -> dict[str, Any]:
         scaler = {name: getattr(self._scaler, name) for name in _SCALER_STATE} if self._scaler else {}
-        return {"updates": self.updates, "loss_scaler": scaler}
+        return {"updates": self.updates, "loss_scaler": scaler} | ({"fp8_peaks": self.fp8.stored()} if self.fp8 else {})
 
     def restore_counters(self, counters: dict[str, Any]) -> None:
         self.updates = counters["updates"]
@@ -207,3 +224,5 @@ class Engine:
         if self._scaler:
             for name, value in counters["loss_scaler"].items():
                 setattr(self._scaler, name, value)
+        if self.fp8:
+            self.fp8.restore(counters.get("fp8_peaks", {}))

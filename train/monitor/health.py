@@ -2,9 +2,11 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bertforge.files.errors import UserError
+from bertforge.train.distributed.shared_scales import Fp8Losses
+from bertforge.train.monitor.fp8_health import note_fp8_losses
 from bertforge.train.objectives.objective import Metrics
 from bertforge.train.settings import HealthSettings
 
@@ -57,6 +59,7 @@ class Health:
     relation_losses_seen: int = 0
     usual_relation_loss: float = 0.0
     steps_far_from_teacher: int = 0
+    usual_fp8_losses: list[float] = field(default_factory=list)
 
     @property
     def is_suspect(self) -> bool:
@@ -71,6 +74,9 @@ class Health:
             raise UserError(f"step {step}: {cause}. {_REMEDY}")
         if skipped and not fp16:
             log.warning("step %d was skipped: its gradient is not finite", step)
+
+    def note_fp8(self, step: int, losses: Fp8Losses) -> None:
+        self.usual_fp8_losses = note_fp8_losses(step, losses, self.usual_fp8_losses)
 
     def note_metrics(
         self,

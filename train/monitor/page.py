@@ -47,6 +47,8 @@ _CHARTS = (
     *(_Chart(f"Task {name}", name) for name in _TASK_SCORES),
     _Chart("Learning rate", "lr"),
     _Chart("Gradient norm", "grad_norm"),
+    _Chart("FP8 values that saturate, a million", "fp8_saturated", 1e6),
+    _Chart("FP8 values that underflow, %", "fp8_underflowed", 100),
     _Chart("Tokens a second", "tokens_per_second"),
     _Chart("Tokens a second on the clock", "clock_tokens_per_second"),
     _Chart("Waiting for data, % of the time", "data_wait", 100),

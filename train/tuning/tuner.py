@@ -48,6 +48,11 @@ class Job:
             return self.micro_batch_tokens
         return max(self.loss.seq_len, min(self.fitting_size(compute, ranks), hardware.MAX_TOKENS[compute.device]))
 
+    def own_lengths(self, tokens: int, ranks: Ranks) -> np.ndarray:
+        """Of real rows that make a rank's micro-batch of at most so many tokens, or of one row."""
+        lengths = np.minimum(self.lengths, self.loss.seq_len)[:: ranks.size]
+        return lengths[: max(1, np.searchsorted(lengths.cumsum(), tokens, "right"))]
+
 
 class Tuner:
     """Every rank makes the same calls, and gets the same answers."""
@@ -55,7 +60,7 @@ class Tuner:
     def __init__(self, job: Job, untuned: Kernels, ranks: Ranks) -> None:
         self._job, self._untuned, self._ranks = job, untuned, ranks
         self._work = job.config.workload(job.compute.dtype)
-        self.candidates = candidates_for(untuned, self._work, job.loss.seq_len, ranks.device)
+        self.candidates = candidates_for(untuned, self._work, job.loss.seq_len, ranks.device, job.compute.fp8)
         usual = job.untuned_size(job.compute, ranks)
         # The usual size comes first. Those beyond a rank's share of the batch give one and the same micro-batch.
         self._sizes: dict[int, int] = {}
@@ -66,7 +71,7 @@ class Tuner:
                 self._sizes[size] = tokens
         self.conditions: dict[str, Any] = {
             "device": sorted(set(ranks.all_gather(hardware.device_name(ranks.device)))),
-            "precision": str(job.compute.dtype).removeprefix("torch."),
+            "precision": "fp8" if job.compute.fp8 else str(job.compute.dtype).removeprefix("torch."),
             "kernels": untuned.name,
             "activation_checkpointing": job.compute.recompute,
             **{name: getattr(job.config, name) for name in ("layers", "hidden", "heads", "intermediate", "vocab_size")},
@@ -115,19 +120,14 @@ class Tuner:
                 problem = f"{OPERATIONS[operation]} by {candidate.name} {own}"
         return self._ranks.first_problem(problem)
 
-    def _lengths(self, tokens: int) -> np.ndarray:
-        """Of real rows that make a micro-batch of at most so many tokens, or of one row."""
-        lengths = np.minimum(self._job.lengths, self._job.loss.seq_len)[:: self._ranks.size]
-        return lengths[: max(1, np.searchsorted(lengths.cumsum(), tokens, "right"))]
-
     def _time_kernel(self, operation: str, candidate: Candidate, max_tokens: int) -> Timing:
-        lengths, device = self._lengths(max_tokens), self._ranks.device
+        lengths, device = self._job.own_lengths(max_tokens, self._ranks), self._ranks.device
         scored = max(1, round(lengths.sum() * self._job.loss.mask_rate))
         arguments = random_arguments(operation, self._work, lengths, scored, self._work.dropout, device)
         return Timing(int(lengths.sum()), seconds_of(forward_and_backward(candidate.function, arguments), device))
 
     def _try_kernels(self, trials: Trials) -> dict[str, list[Trial]]:
-        tokens, cases = int(self._lengths(next(iter(self._sizes))).sum()), cache(self._cases)
+        tokens, cases = int(self._job.own_lengths(next(iter(self._sizes)), self._ranks).sum()), cache(self._cases)
 
         def measure(operation: str, candidate: Candidate) -> Timing:
             if problem := self._problem(candidate, cases(operation)):

@@ -56,7 +56,10 @@ def test_any_shape_gives_its_transpose_with_zeros_as_padding_and_its_statistics(
     tokens = [0, 1, 127, 128, 129][seed] if seed < 5 else int(rng.integers(2, 400))
     width = 16 * int(rng.integers(1, 14))
     values = rng.standard_normal((tokens, width)) * 2.0 ** rng.integers(-32, 9, (tokens, width))
-    x, operand = torch.from_numpy(values * (rng.random(values.shape) < 0.9)).bfloat16(), Operand.new(format, device, peak=3.0)
+    x, operand = (
+        torch.from_numpy(values * (rng.random(values.shape) < 0.9)).bfloat16(),
+        Operand.new(format, device, peak=3.0),
+    )
     copy = casts.cast(x.to(device), operand)
 
     scaled = x.float() * format.peak_from / 2

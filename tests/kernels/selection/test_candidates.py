@@ -23,6 +23,11 @@ def test_bert_has_only_the_operations_that_its_stored_tunings_name():
     assert list(found) == ["attend", "project_add_norm", "expand", "cross_entropy"]
 
 
+def test_for_fp8_every_candidate_in_the_layers_writes_its_own_copies():
+    found = candidates_for(TRITON, WORK, 128, torch.device("cpu"), fp8=True)
+    assert [name for name, own in found.items() if any(one.is_pytorch for one in own)] == ["cross_entropy"]
+
+
 def test_local_and_global_layers_each_get_their_own_choice():
     chosen = {name: Candidate(name, lambda *_, name=name: name) for name in (LOCAL, "rotary_attend")}
     rotary_attend = with_candidates(TORCH, chosen).rotary_attend

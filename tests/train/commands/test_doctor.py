@@ -23,6 +23,12 @@ def test_doctor_reports_versions_devices_kernels_tuning_a_missing_compiler_and_b
     )
 
 
+def test_doctor_compares_fp8_with_bf16_when_asked(tmp_path):
+    printed = bertforge("doctor", "precision=fp8", "tune=false", "device=cpu", XDG_CACHE_HOME=tmp_path).stdout
+    assert "casts to FP8: agrees with its reference to 0.0e+00" in printed and "layers in FP8: agrees" in printed
+    assert re.search(r"layers in FP8 run at [\d.]+ times bf16's speed", printed) and "no problem found" in printed
+
+
 def test_doctor_checks_and_times_modernberts_kernels_when_asked(tmp_path):
     printed = bertforge("doctor", "family=modernbert", "device=cpu", XDG_CACHE_HOME=tmp_path).stdout
     assert printed.count("agrees with its reference") == 10 and "no problem found" in printed

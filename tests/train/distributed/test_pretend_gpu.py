@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 OWN_STEP = ["lamb", "adamw", "muon"]
 MODERNBERT = ["model.family=modernbert", "model.hidden=32", "model.window=4", "optimizer=stableadamw"]
 
+FP8 = ["precision=fp8", "model.hidden=32", "model.intermediate=48"]
+
 
 def on_pretend_gpus(count, jobs, folder):
     """Each rank's outcomes."""
@@ -36,6 +38,7 @@ def two_ranks(job, tmp_path_factory):
     jobs = {name: [*plain, f"optimizer={name}"] for name in OWN_STEP}
     jobs |= {f"zero {stage}": [*plain, "optimizer=lamb", f"zero={stage}"] for stage in (2, 3)}
     jobs["triton"] = ["pretrain", *job, "tune=false", "optimizer=lamb"]
+    jobs |= {f"fp8, zero {stage}": [*plain, *FP8, f"zero={stage}"] for stage in (1, 3)}
     return folder, on_pretend_gpus(2, jobs, folder)
 
 
@@ -55,6 +58,8 @@ def one_rank(job, small_model, tmp_path_factory):
     jobs["modernbert tuned"] = ["pretrain", *job, *MODERNBERT]
     # It takes the mean of its tokens, where BERT takes the first.
     jobs["modernbert finetune"] = [*jobs["finetune"], f"init={folder}/modernbert", "tune=false"]
+    jobs["fp8"] = ["pretrain", *job, *FP8, "tune=false"]
+    jobs["modernbert fp8"] = [*jobs["fp8"], *MODERNBERT]
     return folder, on_pretend_gpus(1, jobs, folder)[0]
 
 
@@ -62,7 +67,7 @@ def waits_only_for_the_update(steps):
     return len(steps) == 2 and all(len(waits) == 1 and "flat_step.py" in waits[0] for waits in steps)
 
 
-@pytest.mark.parametrize("name", [*OWN_STEP, "triton"])
+@pytest.mark.parametrize("name", [*OWN_STEP, "triton", "fp8, zero 1"])
 def test_a_step_and_its_save_wait_once_on_every_rank(name, two_ranks):
     for outcomes in two_ranks[1]:
         assert waits_only_for_the_update(outcomes[name]), outcomes[name]
@@ -77,7 +82,7 @@ def test_a_second_model_adds_no_wait(name, one_rank):
 
 def test_every_stage_and_optimizer_follows_fp32_on_the_cpu(two_ranks, job, tmp_path):
     ranks.on_ranks(1, ranks.jobs, [[*job, f"optimizer={name}", f"out={tmp_path}/{name}"] for name in OWN_STEP])
-    for name in two_ranks[1][0]:
+    for name in [name for name in two_ranks[1][0] if "fp8" not in name]:
         expected = read_metrics(tmp_path / (name if name in OWN_STEP else "lamb"))
         for row, wanted in zip(read_metrics(two_ranks[0] / name), expected, strict=True):
             assert row["loss"] == pytest.approx(wanted["loss"], rel=0.003), name
@@ -102,6 +107,19 @@ def test_modernberts_tuned_kernels_follow_pytorchs_and_only_flash_is_dropped(one
     assert {one["name"] for trials in tuning["trials"].values() for one in trials if one["problem"]} == {"torch flash"}
     tuned, plain = ([row["loss"] for row in read_metrics(folder / name)] for name in ("modernbert tuned", "modernbert"))
     assert tuned == pytest.approx(plain, rel=0.003)
+
+
+@pytest.mark.parametrize("name", ["fp8", "modernbert fp8"])
+def test_cuda_would_take_every_fp8_product_and_a_step_waits_once(name, one_rank):
+    folder, outcomes = one_rank
+    assert waits_only_for_the_update(outcomes[name]), outcomes[name]
+    assert all(row["grad_norm"] > 0 and "fp8_saturated" in row for row in read_metrics(folder / name))
+
+
+def test_fp8_gives_the_same_losses_with_either_set_of_kernels_and_at_any_stage(one_rank, two_ranks):
+    expected = [row["loss"] for row in read_metrics(one_rank[0] / "fp8")]
+    for name in ("fp8, zero 1", "fp8, zero 3"):
+        assert [row["loss"] for row in read_metrics(two_ranks[0] / name)] == pytest.approx(expected, rel=0.003)
 
 
 def test_fine_tuning_waits_once_a_step(one_rank):
