@@ -58,7 +58,9 @@ class CorpusSettings(FilterSettings):
     header: str = key("auto", "the line of a CSV file's header, or none; auto decides per file")
     clean: CleanSettings = field(default_factory=CleanSettings)
     skip_bad: bool = key(False, "count broken records and unreadable files and go on, instead of stopping")
-    scratch: str | None = key(None, "the folder or URL for temporary files; null is inside out")
+    scratch: str | None = key(
+        None, "the folder or URL for temporary files; null is inside out, but beside it for vocab on a disk"
+    )
     workers: int | None = key(None, "worker processes; null uses every core", least=1)
     runner: str = key("local", "local, dask, or the name of another Beam runner, such as FlinkRunner")
     runner_options: list[str] = key([], "[--flag=value,...] for Beam, passed on as they are")
