@@ -34,7 +34,6 @@ MOST_DROPOUT_COST = 2.0
 SHORT, LONG, MOST_GROWTH = 1024, 8192, 1.05  # for each token; a short row has more edges, where the window is cut off
 MOST_GELU_INSTRUCTIONS, MOST_ACCUMULATION_BYTES, MOST_LAMB_BYTES, MOST_MUON_PRODUCTS = 26, 10, 60, 60
 MOST_FP8_GELU_INSTRUCTIONS = 58  # it also casts, counts and transposes
-_ONE_ROUNDING = {"cvt.rn.satfinite.e4m3x2.f32", "cvt.rn.satfinite.e5m2x2.f32"}
 
 
 def _run(module: str, *arguments: object, triton_folder: str | None = None) -> list[Any]:
@@ -52,8 +51,8 @@ def broken_limits(capability: int, kernels: list[dict[str, Any]]) -> Iterator[st
         place = f"sm_{capability} {one['variant']} {one['kernel']}"
         if one["shared"] > most_shared:
             yield f"{place}: {one['shared']} bytes of shared memory, over the card's {most_shared}"
-        if others := set(one["fp8_casts"]) - _ONE_ROUNDING:
-            yield f"{place}: casts by {others.pop()}, which does not round as the CPU does"
+        if others := [cast for cast in one["fp8_casts"] if not cast.startswith("cvt.rn.satfinite.")]:
+            yield f"{place}: casts by {others[0]}, and so does not round to the nearest and saturate"
         if one["variant"] in UNUSUAL:
             continue
         if one["spilled"]:

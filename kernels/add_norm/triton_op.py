@@ -15,7 +15,14 @@ from torch import Tensor
 
 from bertforge.kernels.dropout.torch_op import DropoutRng
 from bertforge.kernels.dropout.triton_op import keep_features
-from bertforge.kernels.fp8.handover import GradientSlot, copy_for_reader, stand_in, take_slot, with_copy
+from bertforge.kernels.fp8.handover import (
+    GradientSlot,
+    copy_for_reader,
+    gradient_stand_in,
+    stand_in,
+    take_slot,
+    with_copy,
+)
 from bertforge.kernels.fp8.operands import Fp8Copy
 from bertforge.kernels.fp8.triton_op import merge, no_statistics, record, store_rows, target
 from bertforge.kernels.layer_norm.triton_op import PER_THREAD, row_arguments
@@ -128,7 +135,7 @@ class _AddNorm(torch.autograd.Function):
             add_norm_backward[(programs,)](*inputs, d_residual, d_dropped, target(copy), partial_sums, **ctx.shared)
         d_branch = d_residual if d_dropped is None else d_dropped
         if copy:
-            d_branch = stand_in(total)
+            d_branch = gradient_stand_in(total)
         d_weight = partial_sums.sum(0).to(weight.dtype)
         return d_residual, d_branch if ctx.needs_input_grad[1] else None, d_weight, *[None] * 5
 

@@ -19,7 +19,7 @@ from bertforge.kernels.attention.triton_backward import (
 )
 from bertforge.kernels.attention.triton_forward import attention_forward
 from bertforge.kernels.dropout.torch_op import DropoutRng
-from bertforge.kernels.fp8.handover import GradientSlot, copy_for_reader, stand_in, take_slot, with_copy
+from bertforge.kernels.fp8.handover import GradientSlot, copy_for_reader, gradient_stand_in, take_slot, with_copy
 from bertforge.kernels.fp8.operands import Fp8Copy
 from bertforge.kernels.fp8.triton_op import target
 from bertforge.kernels.linear import linear, residual_linear
@@ -97,7 +97,7 @@ class _Attention(torch.autograd.Function):
         turns_in_tile = dim == _tile_width(dim)  # or a tile's halves are not the head's
         turns_after = rotation is not None and not turns_in_tile
         copy = ctx.slot.to_fill((len(qkv), 3 * heads * dim)) if ctx.slot and not turns_after else None
-        d_qkv = stand_in(qkv) if copy else torch.empty_like(qkv)
+        d_qkv = gradient_stand_in(qkv) if copy else torch.empty_like(qkv)
         gradients = (d_out.contiguous(), None if copy else d_qkv, target(copy))
         # A row for each tile's column sums. Zeros, as a program past its sequence's end writes none.
         tiles = len(sequences) * (1 if is_whole else -(-sequences.longest // min(by_query.queries, by_key.keys)))

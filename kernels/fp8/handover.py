@@ -6,20 +6,27 @@ autograd is given a stand-in. If no copy arrives, the product makes its own: tha
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from bertforge.kernels.fp8.operands import Fp8Copy, Operand
 
-_NANS: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+
+@cache
+def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def stand_in(like: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     """It takes no memory. It is NaN, so that any use of its values would show."""
-    if (kind := (like.dtype, like.device)) not in _NANS:
-        _NANS[kind] = like.new_full((), torch.nan)
-    return _NANS[kind].expand(like.shape if shape is None else shape)
+    return _scalar(torch.nan, like.dtype, like.device).expand(like.shape if shape is None else shape)
+
+
+def gradient_stand_in(like: Tensor) -> Tensor:
+    """It is zero, so that autograd can add another reader's gradient to it."""
+    return _scalar(0.0, like.dtype, like.device).expand(like.shape)
 
 
 def feed(parameter: Tensor, operand: Operand | None) -> None:
@@ -51,7 +58,7 @@ def take_copy(x: Tensor, operand: Operand) -> tuple[Tensor, Fp8Copy | None]:
 
 @dataclass
 class GradientSlot:
-    """For an operation that is the only reader of a product's output."""
+    """For the first operation that reads a product's output."""
 
     operand: Operand
     copy: Fp8Copy | None = None

@@ -72,10 +72,10 @@ class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (x_values, x_scale, weight), product = ctx.saved_tensors, ctx.product
-        if gradient := ctx.slot.take():
-            assert not d_out.numel() or not any(d_out.stride()), "a second reader's gradient would be lost"
-        else:
-            gradient = product.casts.cast(d_out, product.gradient)
+        gradient = ctx.slot.take()
+        if gradient and any(d_out.stride()):  # no stand-in, so the output had a second reader
+            d_out, gradient = d_out + gradient.rows.to(d_out.dtype) * gradient.scale[0], None
+        gradient = gradient or product.casts.cast(d_out, product.gradient)
         d_x = None
         if ctx.needs_input_grad[0]:
             weight_copy = product.copy_of_weight(weight)

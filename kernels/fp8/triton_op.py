@@ -1,8 +1,8 @@
 """Casting to FP8 inside other kernels, and on its own.
 
-A kernel rounds its result to the model's type first, so the copy is the same whichever kernel made it. A kernel that
-works on tiles writes the copy both ways round. One that holds whole rows or ragged sequences cannot write a
-transpose in wide stores, so it writes only the rows, and `transpose` moves a byte an element each way.
+A kernel rounds its result to bf16 first, so the copy is the same whichever kernel made it, and on sm_89 too, where
+Triton goes by way of fp16. A kernel that works on tiles writes the copy both ways round. One that holds whole rows or
+ragged sequences cannot write a transpose in wide stores, so it writes only the rows, and `transpose` does the rest.
 """
 
 from __future__ import annotations
@@ -71,7 +71,10 @@ def locate_tile(
 
 @triton.jit
 def to_fp8(Fp8: tl.tuple, x: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tuple]:
-    """(x in FP8 and zero where not inside, each element's part in the statistics). The GPU's conversion saturates."""
+    """(x in FP8 and zero where not inside, each element's part in the statistics). The GPU's conversion saturates.
+
+    A program counts in floats, which take fewer instructions, and are exact up to 2**24.
+    """
     FORMAT: tl.constexpr = Fp8.rows.dtype.element_ty
     LARGEST: tl.constexpr = _E4M3_LARGEST if FORMAT.is_fp8e4nv() else _E5M2_LARGEST
     VANISHING: tl.constexpr = _E4M3_VANISHING if FORMAT.is_fp8e4nv() else _E5M2_VANISHING

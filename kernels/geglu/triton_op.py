@@ -14,7 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bertforge.kernels.fp8.handover import GradientSlot, copy_for_reader, stand_in, take_slot, with_copy
+from bertforge.kernels.fp8.handover import (
+    GradientSlot,
+    copy_for_reader,
+    gradient_stand_in,
+    stand_in,
+    take_slot,
+    with_copy,
+)
 from bertforge.kernels.fp8.operands import Fp8Copy
 from bertforge.kernels.fp8.triton_op import launch_on_tiles, locate_tile, store_tile, target
 from bertforge.kernels.gelu.triton_op import gelu_and_slope
@@ -108,7 +115,7 @@ class _Geglu(torch.autograd.Function):
         if ctx.slot:
             copy = ctx.slot.to_fill(x.shape, both_ways=True)
             launch_on_tiles(geglu_backward_fp8, *d_out.shape, d_out.contiguous(), x, target(copy))
-            return stand_in(x), None, None, None
+            return gradient_stand_in(x), None, None, None
         d_x = torch.empty_like(x)
         if len(x):
             geglu_backward[ctx.grid](d_out.contiguous(), x, d_x, **ctx.shared)

@@ -9,7 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bertforge.kernels.fp8.handover import GradientSlot, copy_for_reader, stand_in, take_slot, with_copy
+from bertforge.kernels.fp8.handover import (
+    GradientSlot,
+    copy_for_reader,
+    gradient_stand_in,
+    stand_in,
+    take_slot,
+    with_copy,
+)
 from bertforge.kernels.fp8.operands import Fp8Copy
 from bertforge.kernels.fp8.triton_op import launch_on_tiles, locate_tile, store_tile, target, tiles_down
 from bertforge.kernels.linear import residual_linear
@@ -120,7 +127,7 @@ class _BiasGelu(torch.autograd.Function):
         programs = tiles_down(len(x)) if ctx.slot else min(ctx.grid[0], _BACKWARD_PROGRAMS)
         partial_sums = x.new_empty(programs, x.shape[1], dtype=torch.float32)
         if ctx.slot:
-            d_x, copy = stand_in(x), ctx.slot.to_fill(x.shape, both_ways=True)
+            d_x, copy = gradient_stand_in(x), ctx.slot.to_fill(x.shape, both_ways=True)
             launch_on_tiles(_backward_fp8, *x.shape, d_out, x, bias, target(copy), partial_sums)
         else:
             d_x = torch.empty_like(x)

@@ -15,7 +15,14 @@ from torch import Tensor
 
 from bertforge.kernels.dropout.torch_op import DropoutRng
 from bertforge.kernels.dropout.triton_op import keep_features
-from bertforge.kernels.fp8.handover import GradientSlot, copy_for_reader, stand_in, take_slot, with_copy
+from bertforge.kernels.fp8.handover import (
+    GradientSlot,
+    copy_for_reader,
+    gradient_stand_in,
+    stand_in,
+    take_slot,
+    with_copy,
+)
 from bertforge.kernels.fp8.operands import Fp8Copy
 from bertforge.kernels.fp8.triton_op import merge, no_statistics, record, store_rows, target
 from bertforge.kernels.linear import linear
@@ -141,7 +148,7 @@ class _LayerNorm(torch.autograd.Function):
         normalized, inverse_deviations, weight = ctx.saved_tensors
         has_bias, has_input_bias, has_residual = ctx.needs_input_grad[2:5]
         copy = ctx.slot.to_fill(normalized.shape) if ctx.slot else None
-        d_x = stand_in(normalized) if copy else torch.empty_like(normalized)
+        d_x = gradient_stand_in(normalized) if copy else torch.empty_like(normalized)
         d_residual = torch.empty_like(normalized) if has_residual else None
         programs = min(-(-len(d_x) // ctx.shared["ROWS"]), _BACKWARD_PROGRAMS)
         partial_sums = d_x.new_empty(programs, 3, d_x.shape[1], dtype=torch.float32)

@@ -54,7 +54,7 @@ def test_the_kernels_compile_in_fp16_and_fp32_too(family, count):
         ({"serialized": True, "variant": "candidates"}, "serialized"),
         ({"kernel": "gelu_forward", "per_element": 26.1}, "26.1 instructions"),
         ({"kernel": "geglu_forward", "narrow": 24}, "24 loads and stores"),
-        ({"fp8_casts": ["cvt.rn.satfinite.e4m3x2.f16x2"]}, "does not round as the CPU does"),
+        ({"fp8_casts": ["cvt.rz.satfinite.e4m3x2.f32"]}, "does not round to the nearest"),
     ],
 )
 def test_the_report_fails_past_a_limit(change, complaint):

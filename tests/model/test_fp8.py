@@ -10,6 +10,8 @@ import torch
 from benchmarks.rows import Rows, our_loss
 from bertforge.kernels.sets import REFERENCE, TORCH
 from bertforge.kernels.triton_set import TRITON
+from bertforge.model.batch import Batch
+from bertforge.model.companions.student import ObservedModel
 from bertforge.model.config import ModelConfig
 from bertforge.model.families.modernbert import ModernBertConfig
 from bertforge.model.fp8 import fp8_scales
@@ -109,6 +111,21 @@ def test_an_operation_that_writes_no_copy_may_stand_between_those_that_do(name, 
     scales = fp8_scales(model, device)
     separate = gradients(model, scales)
     assert relative_error(gradients(model, scales), separate) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert"])
+def test_a_tensor_with_two_readers_gets_the_gradients_of_both(name, device):
+    """A student's last layer reads its input twice."""
+    torch.manual_seed(0)
+    model = ObservedModel(dataclasses.replace(CONFIGS[name], layers=2), TRITON).to(device, torch.bfloat16).eval()
+    batch, scales = Batch.of(ROWS.ids, ROWS.lengths, ROWS.b_starts, device), fp8_scales(model, device)
+    weight, results = model.encoder.layers[0].mlp_down.weight, []
+    for _ in range(2):
+        with scales.step():
+            qkv, logits, _ = model(batch, torch.from_numpy(ROWS.masked).to(device))
+            results += torch.autograd.grad(qkv.float().square().sum() + logits[:, :70].float().square().sum(), weight)
+        scales.update(scales.measurements().peaks.cpu().numpy())
+    assert relative_error(*results) < 0.1  # a part is rounded twice
 
 
 def test_only_the_trained_matrices_of_the_layers_have_scales():

@@ -133,7 +133,7 @@ def _why_unused(name: str, settings: TrainSettings) -> str | None:
         return f"it is for zero={stages[0]}. Set that, or leave it out"
     if settings.zero == 1 and settings.precision != "fp16" and name != COMMUNICATION_TYPE:
         return (
-            "at zero=1, in bf16 or fp32, gradients are reduced in place during the backward pass, with no buckets. "
+            "at zero=1, unless in fp16, gradients are reduced in place during the backward pass, with no buckets. "
             "It is for zero=2, zero=3 and fp16"
         )
     return None

@@ -37,16 +37,17 @@ def test_every_bf16_value_is_cast_as_pytorch_casts_it(casts, format, scale, devi
     assert torch.equal(got.float().isnan(), x.isnan())
 
 
-@each_set
 @each_format
-def test_fp32_values_next_to_a_tie_are_rounded_once(casts, format, device):
-    values = torch.arange(128, dtype=torch.uint8).view(format.dtype).float()
-    values = values[values.isfinite()]
-    ties = torch.nn.functional.pad((values[1:] + values[:-1]) / 2, (0, 129 - len(values)))
-    x = torch.stack([ties.nextafter(torch.tensor(0.0)), ties, ties.nextafter(torch.tensor(torch.inf))])
-    x = torch.cat([x, -x])
-    got = casts.cast(x.to(device), Operand.new(format, device, peak=format.peak_from)).rows
-    assert torch.equal(bits(got), bits(x.to(format.dtype)))
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_way_through_fp16_that_triton_takes_on_sm_89_rounds_no_bf16_value_twice(format):
+    """It first rounds towards zero. A scaled bf16 value is still a bf16 value."""
+    x = torch.arange(2**15 - 2**7).short().view(torch.bfloat16).float().numpy()  # from 0 to the largest
+    nearest = x.astype(np.float16)
+    towards_zero = np.where(nearest > x, np.nextafter(nearest, np.float16(0)), nearest)
+    once, twice = (
+        torch.from_numpy(one).float().clamp(max=format.largest).to(format.dtype) for one in (x, towards_zero)
+    )
+    assert torch.equal(bits(once), bits(twice))
 
 
 @each_set

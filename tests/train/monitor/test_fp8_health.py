@@ -8,7 +8,7 @@ CAST = 10**6
 
 
 def warnings_of(shares, kind, caplog):
-    """The second matrix's gradient loses these shares, one a step. The first's input always loses most of its values."""
+    """The second matrix's gradient loses these shares, one a step. The first's input always loses most values."""
     health = Health()
     for step, share in enumerate(shares, 1):
         counts = np.zeros((2, 3, 3))
