@@ -81,6 +81,7 @@ def broken_step_limits(counts: dict[str, dict[str, Any]]) -> Iterator[str]:
             yield f"{name}: a micro-step waits for the device: {own['micro_step_waits'][0]}"
         if len(own["update_waits"]) > 1:
             yield f"{name}: an update has more than one read-back: {'; '.join(own['update_waits'])}"
+        # FP8's products cannot add to their output. That pass counts against MOST_FP8_MB.
         if "FP8" not in name and own["accumulation_bytes"] > MOST_ACCUMULATION_BYTES:
             yield f"{name}: accumulation moves {own['accumulation_bytes']} bytes a parameter in a micro-step"
     if counts["lamb"]["update_bytes"] > MOST_LAMB_BYTES:

@@ -48,10 +48,10 @@ def tiles_down(tokens: int) -> int:
     return padded(tokens) // TOKEN_MULTIPLE
 
 
-def launch_on_tiles(kernel: Any, tokens: int, width: int, *arguments: Any, columns: int = 64, warps: int = 8) -> None:
+def launch_on_tiles(kernel: Any, tokens: int, width: int, *arguments: Any, columns: int = 64) -> None:
     """A program for each tile of [padded tokens, width]. A tile's transpose fills whole cache lines of 128 bytes."""
     if tokens:
-        sizes = {"WIDTH": width, "ROWS": TOKEN_MULTIPLE, "COLUMNS": columns, "num_warps": warps}
+        sizes = {"WIDTH": width, "ROWS": TOKEN_MULTIPLE, "COLUMNS": columns, "num_warps": 8}
         kernel[(tiles_down(tokens) * -(-width // columns),)](*arguments, tokens, padded(tokens), **sizes)
 
 

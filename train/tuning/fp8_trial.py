@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -55,7 +55,8 @@ class _Layers:
         self._encoder.zero_grad()
         with self._scales.step() if fp8 else nullcontext():
             (out := self._encoder(batch)).backward(d_out)
-        return [out.detach(), *(one.weight.grad for one in self._matrices.values() if one.weight.grad is not None)]
+        gradients: list[Any] = [one.weight.grad for one in self._matrices.values()]
+        return [out.detach(), *gradients]
 
     def _results(self, lengths: np.ndarray, fp8: bool) -> list[Tensor]:
         with seeded(1, self._device):  # the same dropout masks
@@ -75,9 +76,8 @@ class _Layers:
     def speed(self, lengths: np.ndarray) -> float:
         with seeded(1, self._device):
             step = partial(self._step, *self._inputs(lengths))
-            return seconds_of(partial(step, fp8=False), self._device) / seconds_of(
-                partial(step, fp8=True), self._device
-            )
+            in_bf16 = seconds_of(partial(step, fp8=False), self._device)
+            return in_bf16 / seconds_of(partial(step, fp8=True), self._device)
 
 
 def compare_with_bf16(job: Job, kernels: Kernels, max_tokens: int, ranks: Ranks) -> Comparison:
